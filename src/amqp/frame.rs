@@ -1,0 +1,138 @@
+//! Frames: a type, a channel, a sized payload and an end byte.
+
+use super::{Malformed, Put, Reader};
+
+pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
+pub const END: u8 = 0xCE;
+/// The bytes of a frame that come before its payload.
+pub const PREFIX_LEN: usize = 7;
+/// The bytes of a frame that are not payload.
+pub const OVERHEAD: usize = PREFIX_LEN + 1;
+/// The smallest `frame_max` that the protocol allows.
+pub const FRAME_MAX_MIN: usize = 4096;
+/// The only class whose methods carry content.
+pub const BASIC_CLASS: u16 = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Method = 1,
+    Header = 2,
+    Body = 3,
+    Heartbeat = 8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("unknown frame type {0}")]
+    UnknownKind(u8),
+    #[error("frame of {size} bytes is larger than frame_max {frame_max}")]
+    TooLarge { size: usize, frame_max: usize },
+    #[error("frame ends with 0x{0:02x} instead of 0xce")]
+    BadEnd(u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame<'a> {
+    pub kind: Kind,
+    pub channel: u16,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// The frame at the start of `bytes`, or `None` until all of it is there.
+    ///
+    /// Like RabbitMQ, this tolerates clients that apply `frame_max` to the payload alone.
+    #[inline]
+    pub fn parse(bytes: &'a [u8], frame_max: usize) -> Result<Option<Self>, FrameError> {
+        let Some((&[kind, c0, c1, s0, s1, s2, s3], rest)) = bytes.split_first_chunk() else {
+            return Ok(None);
+        };
+        let kind = match kind {
+            1 => Kind::Method,
+            2 => Kind::Header,
+            3 => Kind::Body,
+            8 => Kind::Heartbeat,
+            other => return Err(FrameError::UnknownKind(other)),
+        };
+        let size = u32::from_be_bytes([s0, s1, s2, s3]) as usize;
+        if size > frame_max {
+            return Err(FrameError::TooLarge { size: size.saturating_add(OVERHEAD), frame_max });
+        }
+        match rest.get(size) {
+            None => Ok(None),
+            Some(&END) => Ok(Some(Self { kind, channel: u16::from_be_bytes([c0, c1]), payload: &rest[..size] })),
+            Some(&other) => Err(FrameError::BadEnd(other)),
+        }
+    }
+
+    /// The number of bytes that the frame takes on the wire.
+    #[inline]
+    pub fn wire_len(&self) -> usize {
+        self.payload.len() + OVERHEAD
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>) {
+        write_prefix(out, self.kind, self.channel, self.payload.len());
+        out.extend_from_slice(self.payload);
+        out.push(END);
+    }
+}
+
+/// Starts a frame. The caller adds `size` bytes of payload and [`END`].
+#[inline]
+pub fn write_prefix(out: &mut Vec<u8>, kind: Kind, channel: u16, size: usize) {
+    let ([c0, c1], [s0, s1, s2, s3]) = (channel.to_be_bytes(), (size as u32).to_be_bytes());
+    out.extend_from_slice(&[kind as u8, c0, c1, s0, s1, s2, s3]);
+}
+
+/// The payload of a header frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ContentHeader<'a> {
+    pub class: u16,
+    pub body_size: u64,
+    /// The property flags and the properties, as [`super::Properties::parse`] takes them.
+    pub properties: &'a [u8],
+}
+
+impl<'a> ContentHeader<'a> {
+    const FIXED_LEN: usize = 12;
+
+    #[inline]
+    pub fn basic(body_size: usize, properties: &'a [u8]) -> Self {
+        Self { class: BASIC_CLASS, body_size: body_size as u64, properties }
+    }
+
+    #[inline]
+    pub fn parse(payload: &'a [u8]) -> Result<Self, Malformed> {
+        let mut reader = Reader::new(payload);
+        let (class, _weight, body_size) = (reader.u16()?, reader.u16()?, reader.u64()?);
+        Ok(Self { class, body_size, properties: reader.rest() })
+    }
+
+    #[inline]
+    pub fn wire_len(&self) -> usize {
+        OVERHEAD + Self::FIXED_LEN + self.properties.len()
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, channel: u16) {
+        write_prefix(out, Kind::Header, channel, Self::FIXED_LEN + self.properties.len());
+        out.put_u32(u32::from(self.class) << 16);
+        out.put_u64(self.body_size);
+        out.extend_from_slice(self.properties);
+        out.push(END);
+    }
+}
+
+/// Writes a body in as many frames as `frame_max` calls for.
+#[inline]
+pub fn write_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
+    for payload in body.chunks(frame_max - OVERHEAD) {
+        Frame { kind: Kind::Body, channel, payload }.write(out);
+    }
+}
+
+pub fn write_heartbeat(out: &mut Vec<u8>) {
+    Frame { kind: Kind::Heartbeat, channel: 0, payload: &[] }.write(out);
+}

@@ -1,0 +1,61 @@
+//! The properties of a message.
+
+use super::{Malformed, Put, Reader, Table};
+
+macro_rules! properties {
+    ($($bit:literal $name:ident: $type:ty = $read:expr, $write:expr;)*) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct Properties<'a> { $(pub $name: Option<$type>),* }
+
+        impl<'a> Properties<'a> {
+            /// Decodes the property flags and the properties that they announce.
+            #[inline]
+            pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+                let mut reader = Reader::new(bytes);
+                let flags = reader.u16()?;
+                let properties = Self {
+                    $($name: if flags & 1 << $bit == 0 { None } else { Some($read(&mut reader)?) }),*
+                };
+                reader.finish().map(|()| properties)
+            }
+
+            pub fn write(&self, out: &mut Vec<u8>) {
+                out.put_u16($(u16::from(self.$name.is_some()) << $bit)|*);
+                $(if let Some(value) = self.$name {
+                    $write(out, value);
+                })*
+            }
+        }
+    };
+}
+
+properties! {
+    15 content_type: &'a [u8] = Reader::short_str, Put::put_short_str;
+    14 content_encoding: &'a [u8] = Reader::short_str, Put::put_short_str;
+    13 headers: Table<'a> = read_table, write_table;
+    12 delivery_mode: u8 = Reader::u8, Put::put_u8;
+    11 priority: u8 = Reader::u8, Put::put_u8;
+    10 correlation_id: &'a [u8] = Reader::short_str, Put::put_short_str;
+    9 reply_to: &'a [u8] = Reader::short_str, Put::put_short_str;
+    8 expiration: &'a [u8] = Reader::short_str, Put::put_short_str;
+    7 message_id: &'a [u8] = Reader::short_str, Put::put_short_str;
+    6 timestamp: u64 = Reader::u64, Put::put_u64;
+    5 kind: &'a [u8] = Reader::short_str, Put::put_short_str;
+    4 user_id: &'a [u8] = Reader::short_str, Put::put_short_str;
+    3 app_id: &'a [u8] = Reader::short_str, Put::put_short_str;
+    2 cluster_id: &'a [u8] = Reader::short_str, Put::put_short_str;
+}
+
+impl Properties<'_> {
+    pub fn is_persistent(&self) -> bool {
+        self.delivery_mode == Some(2)
+    }
+}
+
+fn read_table<'a>(reader: &mut Reader<'a>) -> Result<Table<'a>, Malformed> {
+    Table::parse(reader.long_str()?)
+}
+
+fn write_table(out: &mut Vec<u8>, table: Table<'_>) {
+    out.put_long_str(table.bytes());
+}

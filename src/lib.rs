@@ -1,0 +1,8 @@
+//! Leveret, an AMQP 0-9-1 message broker.
+
+#[doc(hidden)]
+pub mod amqp;
+pub mod message;
+pub mod queue;
+pub mod store;
+pub mod time;

@@ -1,0 +1,155 @@
+//! A message's bytes. They are copied once, out of the read buffer, and then shared by every
+//! queue, reactor and storage thread that needs them.
+
+pub mod pool;
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+
+use triomphe::{Arc, UniqueArc};
+
+use crate::amqp::{Properties, Reader};
+
+/// All of a message but its body.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Envelope<'a> {
+    /// At most 255 bytes.
+    pub exchange: &'a [u8],
+    /// At most 255 bytes.
+    pub routing_key: &'a [u8],
+    /// The keys of the `BCC` header, as short strings. Dead-lettering routes on them, and no consumer sees them.
+    pub hidden_keys: &'a [u8],
+    /// The property flags and properties, as on the wire.
+    pub properties: &'a [u8],
+}
+
+impl<'a> Envelope<'a> {
+    /// The decoded properties, which were checked when the message was published.
+    pub fn decode(&self) -> Properties<'a> {
+        Properties::parse(self.properties).unwrap_or_default()
+    }
+
+    pub fn each_hidden_key(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let mut reader = Reader::new(self.hidden_keys);
+        std::iter::from_fn(move || reader.short_str().ok())
+    }
+}
+
+#[derive(Default)]
+struct Content {
+    /// The envelope's four parts, then the body.
+    bytes: Vec<u8>,
+    /// Where each part of the envelope ends.
+    ends: [u32; 4],
+    /// The pool that this buffer goes back to.
+    home: Option<u16>,
+}
+
+/// A message whose body is still arriving.
+pub struct Draft {
+    content: UniqueArc<Content>,
+    missing: usize,
+}
+
+impl Draft {
+    #[inline]
+    pub fn new(envelope: Envelope<'_>, body_size: usize) -> Self {
+        let parts = [envelope.exchange, envelope.routing_key, envelope.hidden_keys, envelope.properties];
+        let mut content = pool::take(parts.iter().map(|part| part.len()).sum::<usize>() + body_size);
+        let Content { bytes, ends, .. } = &mut *content;
+        for (part, end) in parts.into_iter().zip(ends) {
+            if !part.is_empty() {
+                bytes.extend_from_slice(part);
+            }
+            *end = bytes.len() as u32;
+        }
+        Self { content, missing: body_size }
+    }
+
+    /// How many bytes of the body have yet to come.
+    #[inline]
+    pub fn missing(&self) -> usize {
+        self.missing
+    }
+
+    /// Adds at most [`Draft::missing`] bytes to the body.
+    #[inline]
+    pub fn append(&mut self, chunk: &[u8]) {
+        let bytes = &mut self.content.bytes;
+        if bytes.capacity() - bytes.len() < chunk.len() {
+            // A large body takes memory as it arrives, not as it is announced.
+            bytes.reserve_exact(bytes.len().clamp(chunk.len(), self.missing));
+        }
+        bytes.extend_from_slice(chunk);
+        self.missing -= chunk.len();
+    }
+
+    #[inline]
+    pub fn finish(self) -> Message {
+        Message(ManuallyDrop::new(self.content.shareable()))
+    }
+}
+
+/// A whole message. Clones share its bytes, and the last one returns them to the pool.
+#[derive(Clone)]
+pub struct Message(ManuallyDrop<Arc<Content>>);
+
+impl Message {
+    pub fn new(envelope: Envelope<'_>, body: &[u8]) -> Self {
+        let mut draft = Draft::new(envelope, body.len());
+        draft.append(body);
+        draft.finish()
+    }
+
+    #[inline]
+    pub fn envelope(&self) -> Envelope<'_> {
+        let [a, b, c, d] = self.0.ends.map(|end| end as usize);
+        let bytes = &self.0.bytes;
+        Envelope {
+            exchange: &bytes[..a],
+            routing_key: &bytes[a..b],
+            hidden_keys: &bytes[b..c],
+            properties: &bytes[c..d],
+        }
+    }
+
+    #[inline]
+    pub fn body(&self) -> &[u8] {
+        &self.0.bytes[self.0.ends[3] as usize..]
+    }
+
+    /// About how much memory the message takes, bookkeeping included.
+    #[inline]
+    pub fn weight(&self) -> usize {
+        self.0.bytes.len() + 128
+    }
+
+    /// Whether the two share their bytes, as the copies of one publish in several queues do.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: `drop` runs once, and nothing reads the field after it.
+        let shared = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Ok(content) = Arc::try_unique(shared) {
+            pool::put(pool::Spare(content));
+        }
+    }
+}
+
+impl PartialEq for Message {
+    fn eq(&self, other: &Self) -> bool {
+        self.envelope() == other.envelope() && self.body() == other.body()
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (key, body) = (self.envelope().routing_key, self.body());
+        write!(f, "Message({}: {})", key.escape_ascii(), body[..body.len().min(32)].escape_ascii())
+    }
+}

@@ -1,0 +1,5 @@
+//! One queue's state machine.
+
+mod entry;
+
+pub use entry::{Entry, Page, QueueId};

@@ -1,0 +1,50 @@
+//! What a reactor asks of its storage thread, and what it hears back.
+
+use crate::queue::{Entry, QueueId};
+use crate::time::Time;
+
+/// One change or request. A store carries them out in order.
+#[derive(Debug)]
+pub enum Op {
+    /// A durable entry joins a queue. The copies of one publish are next to each other.
+    Append { queue: QueueId, entry: Entry },
+    /// A durable entry in memory was given back: it is now redelivered, with this count and due time.
+    Return { queue: QueueId, seq: u64, returns: u32, due: Time },
+    /// A durable entry in memory is gone for good.
+    Remove { queue: QueueId, seq: u64 },
+    /// Entries of one level, in rising order, leave memory as the page named by the first one's number.
+    /// The durable ones among them were appended before. The others need not outlive the process.
+    Spill { queue: QueueId, entries: Vec<Entry> },
+    /// A page comes back into memory. Its durable entries stay stored until they are removed.
+    Load { queue: QueueId, first_seq: u64 },
+    /// Every entry of a page that was not loaded is gone for good.
+    DropPage { queue: QueueId, first_seq: u64 },
+    /// The queue is gone, and its definition with it.
+    DropQueue { queue: QueueId },
+    /// Sets or deletes a definition. Those of one batch take effect together or not at all.
+    Define { key: Vec<u8>, value: Option<Vec<u8>> },
+}
+
+/// The answer to [`Op::Load`]. It has fewer entries than its page only if the disk lost some.
+#[derive(Debug)]
+pub struct Loaded {
+    pub queue: QueueId,
+    pub first_seq: u64,
+    pub entries: Vec<Entry>,
+}
+
+/// Goes to the storage thread full, and comes back with its outcome, to be cleared and used again.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub ops: Vec<Op>,
+    /// Somebody waits for the removals to be safe. Appends and definitions are always synced.
+    pub sync: bool,
+
+    pub loaded: Vec<Loaded>,
+    /// Why the appends and removals may not be safe on disk.
+    pub log_fault: Option<String>,
+    /// Why none of the definitions took effect.
+    pub definitions_fault: Option<String>,
+    /// Messages that the store has let go of. The reactor drops them, so that its pool gets them back.
+    pub released: Vec<crate::message::Message>,
+}
