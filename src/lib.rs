@@ -4,5 +4,6 @@
 pub mod amqp;
 pub mod message;
 pub mod queue;
+pub mod routing;
 pub mod store;
 pub mod time;

@@ -1,0 +1,174 @@
+//! The matchers of one exchange: which destinations a message goes to.
+//!
+//! A router is plain data, with no I/O, clock or thread. The same calls give the same results in the same order.
+
+mod direct;
+mod headers;
+mod pick;
+mod targets;
+#[cfg(test)]
+mod tests;
+mod topic;
+
+use std::hash::Hash;
+
+use self::direct::Direct;
+use self::headers::{Headers, Mode};
+use self::pick::{Picker, Source, Strategy};
+use self::targets::Targets;
+use self::topic::Topic;
+use crate::amqp::Table;
+
+/// An exchange's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Direct,
+    Fanout,
+    Topic,
+    Headers,
+    ConsistentHash,
+    ModulusHash,
+    Random,
+}
+
+impl Kind {
+    const ALL: [Self; 7] =
+        [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::ModulusHash, Self::Random];
+
+    pub fn parse(name: &[u8]) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name().as_bytes() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Fanout => "fanout",
+            Self::Topic => "topic",
+            Self::Headers => "headers",
+            Self::ConsistentHash => "x-consistent-hash",
+            Self::ModulusHash => "x-modulus-hash",
+            Self::Random => "x-random",
+        }
+    }
+
+    /// Checks the exchange arguments that this type reads. An error names the argument and what was expected.
+    pub fn check_arguments(self, arguments: Table<'_>) -> Result<(), String> {
+        match self {
+            Self::ConsistentHash => Source::parse(arguments).map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a binding's key and arguments. An error names the culprit and what was expected.
+    pub fn check_binding(self, key: &[u8], arguments: Table<'_>) -> Result<(), String> {
+        match self {
+            Self::Headers => Mode::parse(arguments).map(drop),
+            Self::ConsistentHash => pick::parse_weight(key).map(drop),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The bindings of one exchange, arranged for matching. `D` is a small key that names a queue or an exchange.
+#[derive(Debug)]
+pub struct Router<D>(Matcher<D>);
+
+/// The large matchers exist only while they have bindings, so an unused exchange costs next to nothing.
+#[derive(Debug)]
+enum Matcher<D> {
+    Direct(Direct<D>),
+    Fanout(Targets<D>),
+    Topic(Option<Box<Topic<D>>>),
+    Headers(Option<Box<Headers<D>>>),
+    Pick(Picker<D>),
+}
+
+impl<D: Copy + Eq + Ord + Hash> Router<D> {
+    /// `arguments` have passed [`Kind::check_arguments`].
+    pub fn new(kind: Kind, arguments: Table<'_>) -> Self {
+        let pick = |strategy| Matcher::Pick(Picker::new(strategy));
+        Self(match kind {
+            Kind::Direct => Matcher::Direct(Direct::new()),
+            Kind::Fanout => Matcher::Fanout(Targets::new()),
+            Kind::Topic => Matcher::Topic(None),
+            Kind::Headers => Matcher::Headers(None),
+            Kind::ConsistentHash => pick(Strategy::Consistent(Source::parse(arguments).unwrap_or_default())),
+            Kind::ModulusHash => pick(Strategy::Modulus),
+            Kind::Random => pick(Strategy::random()),
+        })
+    }
+
+    /// Adds a binding that has passed [`Kind::check_binding`] and is not there yet. `name` is the destination's.
+    pub fn bind(&mut self, key: &[u8], arguments: Table<'_>, destination: D, name: &[u8]) {
+        match &mut self.0 {
+            Matcher::Direct(direct) => direct.bind(key, destination),
+            Matcher::Fanout(targets) => targets.add(destination),
+            Matcher::Topic(topic) => topic.get_or_insert_with(|| Box::new(Topic::new())).bind(key, destination),
+            Matcher::Headers(headers) => {
+                headers.get_or_insert_with(|| Box::new(Headers::new())).bind(arguments, destination);
+            }
+            Matcher::Pick(picker) => picker.bind(key, destination, name),
+        }
+    }
+
+    /// Removes a binding, given the same bytes that made it.
+    pub fn unbind(&mut self, key: &[u8], arguments: Table<'_>, destination: D, name: &[u8]) {
+        match &mut self.0 {
+            Matcher::Direct(direct) => direct.unbind(key, destination),
+            Matcher::Fanout(targets) => targets.remove(destination),
+            Matcher::Topic(topic) => {
+                topic.take_if(|topic| {
+                    topic.unbind(key, destination);
+                    topic.is_empty()
+                });
+            }
+            Matcher::Headers(headers) => {
+                headers.take_if(|headers| {
+                    headers.unbind(arguments, destination);
+                    headers.is_empty()
+                });
+            }
+            Matcher::Pick(picker) => picker.unbind(key, destination, name),
+        }
+    }
+
+    /// Appends the matching destinations, each once. `properties` are a message's checked property bytes.
+    #[inline]
+    pub fn route(&mut self, key: &[u8], properties: &[u8], out: &mut Vec<D>) {
+        match &mut self.0 {
+            Matcher::Direct(direct) => direct.route(key, out),
+            Matcher::Fanout(targets) => targets.append_to(out),
+            Matcher::Topic(Some(topic)) => topic.route(key, out),
+            Matcher::Headers(Some(headers)) => headers.route(properties, out),
+            Matcher::Topic(None) | Matcher::Headers(None) => {}
+            Matcher::Pick(picker) => out.extend(picker.pick(key, properties)),
+        }
+    }
+
+    /// Whether the result depends on the routing key and the bindings alone, so that a caller may cache it.
+    pub fn is_by_key(&self) -> bool {
+        match &self.0 {
+            Matcher::Direct(_) | Matcher::Fanout(_) | Matcher::Topic(_) => true,
+            Matcher::Headers(_) => false,
+            Matcher::Pick(picker) => picker.is_by_key(),
+        }
+    }
+}
+
+/// Whether this one binding matches, for explaining a route. `None` for the types that pick one destination.
+pub fn binding_matches(
+    kind: Kind,
+    binding_key: &[u8],
+    arguments: Table<'_>,
+    key: &[u8],
+    properties: &[u8],
+) -> Option<bool> {
+    let mut router = Router::new(kind, Table::default());
+    if let Matcher::Pick(_) = router.0 {
+        return None;
+    }
+    let mut matched = Vec::new();
+    router.bind(binding_key, arguments, (), b"");
+    router.route(key, properties, &mut matched);
+    Some(!matched.is_empty())
+}

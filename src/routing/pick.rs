@@ -1,0 +1,164 @@
+//! The exchange types that send each message to one of their destinations.
+//!
+//! A hash exchange's choice depends only on the message and on the destinations' names and weights, so it is the
+//! same on every reactor, after a restart and on any machine. Users rely on that to keep related messages in order:
+//! a change to the hashing here moves their keys between queues.
+
+use std::collections::BTreeMap;
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::headers::write_canonical;
+use super::targets::count_down;
+use crate::amqp::{Name, Properties, Table, Value, text};
+
+/// The part of a message that a consistent hash exchange hashes.
+#[derive(Debug, Default)]
+pub enum Source {
+    #[default]
+    RoutingKey,
+    Header(Name),
+    CorrelationId,
+    MessageId,
+    Timestamp,
+}
+
+impl Source {
+    pub fn parse(arguments: Table<'_>) -> Result<Self, String> {
+        match (arguments.get("hash-header"), arguments.get("hash-property")) {
+            (None, None) => Ok(Self::RoutingKey),
+            (Some(_), Some(_)) => Err("invalid args 'hash-header' and 'hash-property': expected only one".into()),
+            (Some(Value::Str(name)), None) => Ok(Self::Header(name.into())),
+            (Some(other), None) => Err(format!("invalid arg 'hash-header': expected a string, got {other}")),
+            (None, Some(Value::Str(b"correlation_id"))) => Ok(Self::CorrelationId),
+            (None, Some(Value::Str(b"message_id"))) => Ok(Self::MessageId),
+            (None, Some(Value::Str(b"timestamp"))) => Ok(Self::Timestamp),
+            (None, Some(other)) => Err(format!(
+                "invalid arg 'hash-property': expected 'correlation_id', 'message_id' or 'timestamp', got {other}"
+            )),
+        }
+    }
+
+    /// Messages that lack the header or property all hash alike, and go to one destination.
+    fn hash(&self, key: &[u8], properties: &[u8], scratch: &mut Vec<u8>) -> u64 {
+        let properties = || Properties::parse(properties).unwrap_or_default();
+        match self {
+            Self::RoutingKey => xxh3_64(key),
+            Self::CorrelationId => xxh3_64(properties().correlation_id.unwrap_or_default()),
+            Self::MessageId => xxh3_64(properties().message_id.unwrap_or_default()),
+            Self::Timestamp => xxh3_64(&properties().timestamp.unwrap_or_default().to_be_bytes()),
+            Self::Header(name) => {
+                scratch.clear();
+                write_canonical(properties().headers.unwrap_or_default().get(&**name).unwrap_or(Value::Void), scratch);
+                xxh3_64(scratch)
+            }
+        }
+    }
+}
+
+/// The weight that a consistent hash binding gives as its key.
+pub fn parse_weight(key: &[u8]) -> Result<u64, String> {
+    let key = text(key);
+    key.parse().ok().filter(|&weight| weight > 0).ok_or_else(|| {
+        format!("invalid binding key: expected a weight, an integer from 1 to {}, got '{key}'", u64::MAX)
+    })
+}
+
+#[derive(Debug)]
+pub enum Strategy {
+    Consistent(Source),
+    Modulus,
+    Random(fastrand::Rng),
+}
+
+impl Strategy {
+    /// The aim is an even spread, not secrecy, so any fixed seed will do.
+    pub fn random() -> Self {
+        Self::Random(fastrand::Rng::with_seed(0))
+    }
+}
+
+#[derive(Debug)]
+struct Candidate<D> {
+    weight: u64,
+    name_hash: u64,
+    destination: D,
+}
+
+#[derive(Debug)]
+pub struct Picker<D> {
+    strategy: Strategy,
+    /// The number of bindings with each name, destination and weight.
+    bindings: BTreeMap<(Name, D, u64), usize>,
+    /// Each destination once, by weight and then name. A change empties it and the next message refills it.
+    candidates: Vec<Candidate<D>>,
+    scratch: Vec<u8>,
+}
+
+impl<D: Copy + Ord> Picker<D> {
+    pub fn new(strategy: Strategy) -> Self {
+        Self { strategy, bindings: BTreeMap::new(), candidates: Vec::new(), scratch: Vec::new() }
+    }
+
+    pub fn is_by_key(&self) -> bool {
+        matches!(self.strategy, Strategy::Consistent(Source::RoutingKey) | Strategy::Modulus)
+    }
+
+    pub fn bind(&mut self, key: &[u8], destination: D, name: &[u8]) {
+        *self.bindings.entry((name.into(), destination, self.weight(key))).or_default() += 1;
+        self.candidates = Vec::new();
+    }
+
+    pub fn unbind(&mut self, key: &[u8], destination: D, name: &[u8]) {
+        let binding = (name.into(), destination, self.weight(key));
+        count_down(&mut self.bindings, binding);
+        self.candidates = Vec::new();
+    }
+
+    fn weight(&self, key: &[u8]) -> u64 {
+        if let Strategy::Consistent(_) = self.strategy { parse_weight(key).unwrap_or(1) } else { 1 }
+    }
+
+    pub fn pick(&mut self, key: &[u8], properties: &[u8]) -> Option<D> {
+        if self.bindings.is_empty() {
+            return None;
+        }
+        if self.candidates.is_empty() {
+            self.list_candidates();
+        }
+        let count = self.candidates.len() as u64;
+        let chosen = match &mut self.strategy {
+            Strategy::Consistent(source) => {
+                rendezvous(&self.candidates, source.hash(key, properties, &mut self.scratch))?
+            }
+            Strategy::Modulus => &self.candidates[(xxh3_64(key) % count) as usize],
+            Strategy::Random(generator) => &self.candidates[generator.u64(..count) as usize],
+        };
+        Some(chosen.destination)
+    }
+
+    /// A destination that is bound several times has the greatest of its weights. RabbitMQ keeps the first, but
+    /// that would make the choice depend on the order of the bindings.
+    #[cold]
+    fn list_candidates(&mut self) {
+        for &(ref name, destination, weight) in self.bindings.keys() {
+            self.candidates.pop_if(|lighter| lighter.destination == destination);
+            self.candidates.push(Candidate { weight, name_hash: xxh3_64(name), destination });
+        }
+        self.candidates.sort_by_key(|candidate| candidate.weight);
+    }
+}
+
+/// Weighted rendezvous hashing: each candidate draws `u` in (0, 1) from its name and the message's hash, and the
+/// greatest `ln(u) / weight` wins. A candidate's coming or going moves only the keys that it wins.
+fn rendezvous<D>(candidates: &[Candidate<D>], hash: u64) -> Option<&Candidate<D>> {
+    let draw = |candidate: &Candidate<D>| xxh3_64_with_seed(&candidate.name_hash.to_le_bytes(), hash);
+    // Among equal weights the greatest draw wins, so one logarithm serves them all.
+    let finalists = candidates.chunk_by(|a, b| a.weight == b.weight).filter_map(|equals| {
+        let (draw, best) = equals.iter().map(|candidate| (draw(candidate), candidate)).max_by_key(|&(draw, _)| draw)?;
+        let uniform = ((draw >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
+        // Unlike the platform's logarithm, this one gives the same bits everywhere.
+        Some((libm::log(uniform) / best.weight as f64, best))
+    });
+    finalists.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, winner)| winner)
+}

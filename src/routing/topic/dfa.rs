@@ -1,0 +1,189 @@
+//! The cache: a deterministic automaton, built from the trie as keys call for its states.
+//!
+//! A full cache stops growing. A key that leaves it walks the trie from the last state that it reached, and the
+//! cache starts afresh only after so many such misses that rebuilding is a small share of the work.
+//! Everything is in flat tables, so that dropping the cache visits no state.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::Words;
+use super::trie::{NodeId, Trie, Walk, WordId};
+
+type StateId = u32;
+
+const START: StateId = 0;
+
+/// How many misses a full cache takes, for each state and transition in it, before it starts afresh.
+const MISSES_PER_ENTRY: usize = 16;
+
+/// A run of items in one of the cache's tables.
+#[derive(Clone, Copy, Debug)]
+struct Span {
+    start: u32,
+    end: u32,
+}
+
+impl Span {
+    fn append<T: Copy>(table: &mut Vec<T>, items: &[T]) -> Self {
+        let start = table.len() as u32;
+        table.extend_from_slice(items);
+        Self { start, end: table.len() as u32 }
+    }
+
+    #[inline]
+    fn range(self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+}
+
+#[derive(Debug)]
+struct State {
+    nodes: Span,
+    /// Known once a key has ended here.
+    targets: Option<Span>,
+    /// Where a word that is in no pattern leads, once one has come.
+    otherwise: Option<StateId>,
+    /// If not, every word leads to `otherwise` and need not be looked up.
+    has_word_edges: bool,
+}
+
+#[derive(Debug)]
+pub struct Dfa<D> {
+    states: Vec<State>,
+    transitions: HashMap<(StateId, WordId), StateId>,
+    /// States by the hash of their nodes. A collision only costs a duplicate state.
+    by_nodes: HashMap<u64, StateId>,
+    nodes: Vec<NodeId>,
+    targets: Vec<D>,
+    /// The most bytes that the entries may take. The tables' spare capacity comes on top.
+    allowance: usize,
+    misses: usize,
+}
+
+impl<D: Copy + Ord> Dfa<D> {
+    const STATE_BYTES: usize = size_of::<State>() + size_of::<(u64, StateId)>();
+    const TRANSITION_BYTES: usize = size_of::<((StateId, WordId), StateId)>();
+
+    pub fn new(trie: &Trie<D>, walk: &mut Walk, allowance: usize) -> Self {
+        let mut dfa = Self {
+            states: Vec::new(),
+            transitions: HashMap::default(),
+            by_nodes: HashMap::default(),
+            nodes: Vec::new(),
+            targets: Vec::new(),
+            allowance,
+            misses: 0,
+        };
+        dfa.restart(trie, walk);
+        dfa
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.states.len() * Self::STATE_BYTES
+            + self.transitions.len() * Self::TRANSITION_BYTES
+            + size_of_val(self.nodes.as_slice())
+            + size_of_val(self.targets.as_slice())
+    }
+
+    #[inline]
+    pub fn route(&mut self, trie: &Trie<D>, walk: &mut Walk, key: &[u8], out: &mut Vec<D>) {
+        let (mut id, mut words) = (START, Words::of(key));
+        while let Some(word) = words.next() {
+            let state = &self.states[id as usize];
+            let word = if state.has_word_edges { trie.word_id(word) } else { None };
+            let cached = match word {
+                Some(word) => self.transitions.get(&(id, word)).copied(),
+                None => state.otherwise,
+            };
+            let Some(next) = cached.or_else(|| self.add_transition(trie, walk, id, word)) else {
+                walk.finish(trie, words, out);
+                return self.note_miss(trie, walk);
+            };
+            id = next;
+        }
+        match self.states[id as usize].targets {
+            Some(targets) => out.extend_from_slice(&self.targets[targets.range()]),
+            None => self.add_targets(trie, walk, id, out),
+        }
+    }
+
+    /// Takes the step in the trie and caches it. With no room, gives `None` and leaves `walk` after the step.
+    #[cold]
+    fn add_transition(
+        &mut self,
+        trie: &Trie<D>,
+        walk: &mut Walk,
+        from: StateId,
+        word: Option<WordId>,
+    ) -> Option<StateId> {
+        walk.resume(self.nodes_of(from));
+        walk.step(trie, word);
+        let nodes = walk.nodes();
+        if self.bytes() + Self::TRANSITION_BYTES + Self::STATE_BYTES + size_of_val(nodes) > self.allowance {
+            return None;
+        }
+        let to = self.state_for(trie, nodes);
+        if let Some(word) = word {
+            self.transitions.insert((from, word), to);
+        } else {
+            self.states[from as usize].otherwise = Some(to);
+        }
+        Some(to)
+    }
+
+    /// Appends a state's destinations to `out`, and caches them if there is room.
+    #[cold]
+    fn add_targets(&mut self, trie: &Trie<D>, walk: &mut Walk, id: StateId, out: &mut Vec<D>) {
+        let start = out.len();
+        trie.append_targets(self.nodes_of(id), out);
+        let targets = &out[start..];
+        if self.bytes() + size_of_val(targets) > self.allowance {
+            return self.note_miss(trie, walk);
+        }
+        self.states[id as usize].targets = Some(Span::append(&mut self.targets, targets));
+    }
+
+    fn nodes_of(&self, id: StateId) -> &[NodeId] {
+        &self.nodes[self.states[id as usize].nodes.range()]
+    }
+
+    fn state_for(&mut self, trie: &Trie<D>, nodes: &[NodeId]) -> StateId {
+        let hash = self.by_nodes.hasher().hash_one(nodes);
+        if let Some(&id) = self.by_nodes.get(&hash)
+            && self.nodes_of(id) == nodes
+        {
+            return id;
+        }
+        let id = self.states.len() as StateId;
+        self.states.push(State {
+            nodes: Span::append(&mut self.nodes, nodes),
+            targets: None,
+            otherwise: None,
+            has_word_edges: trie.has_word_edges(nodes),
+        });
+        self.by_nodes.insert(hash, id);
+        id
+    }
+
+    fn note_miss(&mut self, trie: &Trie<D>, walk: &mut Walk) {
+        self.misses += 1;
+        if self.misses > (self.states.len() + self.transitions.len()) * MISSES_PER_ENTRY {
+            self.restart(trie, walk);
+        }
+    }
+
+    /// Forgets all but the start state, keeping the tables' memory.
+    fn restart(&mut self, trie: &Trie<D>, walk: &mut Walk) {
+        self.states.clear();
+        self.transitions.clear();
+        self.by_nodes.clear();
+        self.nodes.clear();
+        self.targets.clear();
+        self.misses = 0;
+        walk.start(trie);
+        self.state_for(trie, walk.nodes());
+    }
+}

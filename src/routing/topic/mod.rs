@@ -1,0 +1,94 @@
+//! Matching on patterns of dotted words, where `*` is any one word and `#` any number of them.
+//!
+//! The patterns form a trie, which is a nondeterministic automaton. A key is matched by walking the set of nodes
+//! that it could have reached, never by backtracking. The sets that keys do reach are cached as the states of a
+//! deterministic automaton, in which a word costs two lookups however many bindings there are.
+
+mod dfa;
+#[cfg(test)]
+mod tests;
+mod trie;
+
+use self::dfa::Dfa;
+use self::trie::{Trie, Walk};
+
+/// The cache's allowance grows with the bindings, so that many small exchanges stay small.
+const CACHE_BYTES_MIN: usize = 16 << 10;
+const CACHE_BYTES_PER_BINDING: usize = 2 << 10;
+const CACHE_BYTES_MAX: usize = 16 << 20;
+
+/// How many keys walk the trie after a change. Bindings that change all the time would never repay a cache.
+const WALKS_BEFORE_CACHING: u32 = 8;
+
+#[derive(Debug)]
+pub struct Topic<D> {
+    trie: Trie<D>,
+    dfa: Option<Dfa<D>>,
+    walk: Walk,
+    walks_since_change: u32,
+}
+
+impl<D: Copy + Ord> Topic<D> {
+    pub fn new() -> Self {
+        Self { trie: Trie::new(), dfa: None, walk: Walk::default(), walks_since_change: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.trie.bindings() == 0
+    }
+
+    pub fn bind(&mut self, pattern: &[u8], destination: D) {
+        self.trie.insert(pattern, destination);
+        self.invalidate();
+    }
+
+    pub fn unbind(&mut self, pattern: &[u8], destination: D) {
+        self.trie.remove(pattern, destination);
+        self.invalidate();
+    }
+
+    fn invalidate(&mut self) {
+        self.dfa = None;
+        self.walks_since_change = 0;
+    }
+
+    #[inline]
+    pub fn route(&mut self, key: &[u8], out: &mut Vec<D>) {
+        match &mut self.dfa {
+            Some(dfa) => dfa.route(&self.trie, &mut self.walk, key, out),
+            None => self.route_uncached(key, out),
+        }
+    }
+
+    fn route_uncached(&mut self, key: &[u8], out: &mut Vec<D>) {
+        self.walk.start(&self.trie);
+        self.walk.finish(&self.trie, Words::of(key), out);
+        self.walks_since_change += 1;
+        if self.walks_since_change == WALKS_BEFORE_CACHING {
+            let allowance = CACHE_BYTES_MIN + self.trie.bindings().saturating_mul(CACHE_BYTES_PER_BINDING);
+            self.dfa = Some(Dfa::new(&self.trie, &mut self.walk, allowance.min(CACHE_BYTES_MAX)));
+        }
+    }
+}
+
+/// The words of a key or a pattern. The empty key has none, while `.` has two empty ones.
+struct Words<'a>(Option<&'a [u8]>);
+
+impl<'a> Words<'a> {
+    #[inline]
+    fn of(key: &'a [u8]) -> Self {
+        Self((!key.is_empty()).then_some(key))
+    }
+}
+
+impl<'a> Iterator for Words<'a> {
+    type Item = &'a [u8];
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        let rest = self.0.take()?;
+        let Some(dot) = memchr::memchr(b'.', rest) else { return Some(rest) };
+        self.0 = Some(&rest[dot + 1..]);
+        Some(&rest[..dot])
+    }
+}

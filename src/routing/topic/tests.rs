@@ -1,0 +1,114 @@
+use std::collections::BTreeSet;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use super::{Dfa, Topic};
+use crate::routing::tests::seeded;
+
+/// The definition of a match, by backtracking.
+fn naive(pattern: &[&str], key: &[&str]) -> bool {
+    match (pattern, key) {
+        ([], _) => key.is_empty(),
+        (["#", rest @ ..], _) => (0..=key.len()).any(|skipped| naive(rest, &key[skipped..])),
+        (_, []) => false,
+        ([first, rest @ ..], [word, key @ ..]) => (*first == "*" || first == word) && naive(rest, key),
+    }
+}
+
+fn split(key: &str) -> Vec<&str> {
+    if key.is_empty() { Vec::new() } else { key.split('.').collect() }
+}
+
+fn expected(bindings: &[(String, u8)], key: &str) -> Vec<u8> {
+    let matching = bindings.iter().filter(|(pattern, _)| naive(&split(pattern), &split(key)));
+    matching.map(|&(_, queue)| queue).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+fn route(topic: &mut Topic<u8>, key: &str) -> Vec<u8> {
+    let mut out = Vec::new();
+    topic.route(key.as_bytes(), &mut out);
+    out
+}
+
+fn dotted(words: &'static [&'static str]) -> impl Strategy<Value = String> {
+    vec(select(words), 0..6).prop_map(|words| words.join("."))
+}
+
+fn binding() -> impl Strategy<Value = (String, u8)> {
+    (dotted(&["a", "b", "", "a*", "*", "*", "#", "#"]), 0..12u8)
+}
+
+fn key() -> impl Strategy<Value = String> {
+    dotted(&["a", "a", "b", "b", "", "a*", "unbound", "*", "#"])
+}
+
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    #[test]
+    fn agrees_with_backtracking_as_bindings_come_and_go(
+        rounds in vec((vec(binding(), 0..6), vec(any::<Index>(), 0..4), vec(key(), 0..30)), 1..8),
+    ) {
+        let (mut topic, mut bindings) = (Topic::new(), Vec::new());
+        for (binds, unbinds, keys) in rounds {
+            for (pattern, queue) in binds {
+                topic.bind(pattern.as_bytes(), queue);
+                bindings.push((pattern, queue));
+            }
+            for index in unbinds.iter().take(bindings.len()) {
+                let (pattern, queue) = bindings.swap_remove(index.index(bindings.len()));
+                topic.unbind(pattern.as_bytes(), queue);
+            }
+            for key in keys.iter().chain(&keys) {
+                prop_assert_eq!(route(&mut topic, key), expected(&bindings, key), "key {:?}", key);
+            }
+        }
+        for (pattern, queue) in bindings {
+            topic.unbind(pattern.as_bytes(), queue);
+        }
+        prop_assert!(topic.is_empty());
+        prop_assert_eq!(topic.trie.parts(), 0);
+    }
+
+    #[test]
+    fn a_tiny_cache_keeps_to_its_allowance_and_gives_the_same_answers(
+        bindings in vec(binding(), 1..20),
+        keys in vec(key(), 60),
+        allowance in 64..600usize,
+    ) {
+        let mut topic = Topic::new();
+        for (pattern, queue) in &bindings {
+            topic.bind(pattern.as_bytes(), *queue);
+        }
+        topic.dfa = Some(Dfa::new(&topic.trie, &mut topic.walk, allowance));
+        let answers: Vec<_> = keys.iter().map(|key| (key, expected(&bindings, key))).collect();
+        for (key, answer) in answers.iter().cycle().take(400) {
+            prop_assert_eq!(&route(&mut topic, key), answer, "key {:?}", key);
+            prop_assert!(topic.dfa.as_ref().unwrap().bytes() <= allowance);
+        }
+    }
+}
+
+#[test]
+fn a_pattern_full_of_hashes_does_not_backtrack() {
+    let mut topic = Topic::new();
+    topic.bind(format!("{}b", "#.a.".repeat(63)).as_bytes(), 1);
+    for _ in 0..10 {
+        assert_eq!(route(&mut topic, &format!("{}a", "a.".repeat(127))), []);
+        assert_eq!(route(&mut topic, &format!("{}b", "a.".repeat(127))), [1]);
+    }
+}
+
+#[test]
+fn words_that_are_in_no_pattern_do_not_grow_the_cache() {
+    let mut topic = Topic::new();
+    topic.bind(b"order.*.paid", 1);
+    topic.bind(b"order.special.#", 2);
+    let mut cache_after = |orders: std::ops::Range<u32>| {
+        orders.for_each(|order| assert_eq!(route(&mut topic, &format!("order.{order}.paid")), [1]));
+        topic.dfa.as_ref().unwrap().bytes()
+    };
+    assert_eq!(cache_after(0..20), cache_after(20..1000));
+}
