@@ -6,6 +6,8 @@ pub mod method;
 mod name;
 mod properties;
 mod table;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use exception::{Exception, ReplyCode, Scope};
