@@ -6,8 +6,9 @@ cd "$(dirname "$0")/.."
 
 declare -A pytest_folders=(
   [amqp]=tests/conformance/amqp
+  [python]=tests/python
 )
-all_parts=(amqp node)
+all_parts=(amqp python node)
 
 usage() {
   cat <<USAGE

@@ -1,0 +1,51 @@
+"""A broker process that one test owns, laid out like the shared one by the variables of run-clients.sh."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from harness import Broker
+
+MB = 1 << 20
+
+
+class BrokerProcess(Broker):
+    def __init__(self, home, config="", data_dir=None):
+        self.data_dir, self.log_path = data_dir or home / "data", home / "stderr"
+        (home / "leveret.toml").write_text(config)
+        command = [os.environ["LEVERET_BIN"], "--amqp", "127.0.0.1:0"]
+        command += ["--data-dir", self.data_dir, "--config", home / "leveret.toml"]
+        if cores := os.environ.get("LEVERET_CORES"):
+            command += ["--cores", cores]
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+        address = re.search(r"amqp://(127\.0\.0\.1:\d+)", self.process.stdout.readline())
+        assert address, f"the broker did not start: {self.log()}"
+        super().__init__(f"amqp://guest:guest@{address[1]}/%2F")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for connection in self.connections:
+            connection.drop()
+        with self.process:
+            try:
+                self.process.terminate()
+                assert self.process.wait(60) == 0, self.log()
+            finally:
+                self.process.kill()
+
+    def log(self):
+        return self.log_path.read_text()
+
+    def resident_bytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s*(\d+) kB", status)[1]) * 1024
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def files(self):
+        return [Path(folder, name) for folder, _, names in os.walk(self.data_dir) for name in names]

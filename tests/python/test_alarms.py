@@ -1,0 +1,210 @@
+"""Memory and disk alarms: who is blocked, what a blocked connection may still do, and how it ends."""
+
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from process import MB
+from shortcuts import fill, numbered, reset
+from wire import CAPABILITIES, eventually
+
+TOLD = {**CAPABILITIES, "connection.blocked": True}
+BALLAST = 1024 * MB
+
+
+class Disk:
+    """A data directory whose file system can be taken below the broker's free-space limit and back.
+
+    It is in shared memory where there is room, because little else changes the free space there.
+    """
+
+    def __init__(self, folder):
+        self.data_dir, self.ballast = folder / "data", folder / "ballast"
+        self.config = f"disk_free_limit = {shutil.disk_usage(folder).free - BALLAST * 2 // 3}\n"
+
+    def fill(self):
+        with self.ballast.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, BALLAST)
+
+    def free(self):
+        self.ballast.unlink()
+
+
+@pytest.fixture
+def disk():
+    roomy = shutil.disk_usage("/dev/shm").free > 2 * BALLAST
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None) as folder:
+        yield Disk(Path(folder))
+
+
+@pytest.fixture
+def broker(disk, start_broker):
+    return start_broker(data_dir=disk.data_dir, config=disk.config + "memory_limit = '96MB'")
+
+
+def publisher(broker, **options):
+    return broker.channel(confirm=True, capabilities=TOLD, **options)
+
+
+def notices(ch):
+    return [name for name in ch.connection.control.log if name.endswith("blocked")]
+
+
+def publish_until_blocked(ch, queue="", body=""):
+    """Returns the reason. Publishes one message at a time, so at most one is left waiting."""
+    control, deadline = ch.connection.control, time.monotonic() + 30
+    while not control.pending("connection.blocked"):
+        assert time.monotonic() < deadline, "the connection was never blocked"
+        ch.publish("", queue, body, wait=False)
+        ch.send("basic.qos")
+        ch.wait(lambda: ch.pending("basic.qos-ok") or control.pending("connection.blocked"))
+        ch.inbox = [event for event in ch.inbox if event.name != "basic.qos-ok"]
+        time.sleep(0.001)
+    return control.expect("connection.blocked").reason
+
+
+def hoard_memory(broker):
+    """Raises the memory alarm with an open transaction, which cannot go to disk. Returns its connection."""
+    hoarder = broker.channel(capabilities=TOLD)
+    queue = hoarder.queue(exclusive=True)
+    hoarder.call("tx.select")
+    assert "memory" in publish_until_blocked(hoarder, queue, bytes(100_000))
+    return hoarder.connection
+
+
+def test_publishing_resumes_in_order_when_space_returns(broker, disk):
+    ch, observer = publisher(broker), broker.channel()
+    queue = ch.queue(durable=True)
+    disk.fill()
+    assert "disk" in publish_until_blocked(ch)
+    for body in (bodies := numbered(100)):
+        ch.publish("", queue, body, wait=False, delivery_mode=2)
+    time.sleep(0.2)
+    assert observer.depth(queue) == 0
+    disk.free()
+    assert all(ch.all_confirms())
+    assert notices(ch) == ["connection.blocked", "connection.unblocked"]
+    assert ch.drain(queue) == bodies
+
+
+def test_memory_alarm_ends_when_the_memory_is_given_back(broker):
+    ch = publisher(broker)
+    hoarder = hoard_memory(broker)
+    assert "memory" in publish_until_blocked(ch)
+    reset(hoarder)
+    ch.connection.control.expect("connection.unblocked")
+    assert all(ch.all_confirms())
+
+
+def test_only_the_last_alarm_to_end_unblocks(broker, disk):
+    ch = publisher(broker)
+    hoarder = hoard_memory(broker)
+    publish_until_blocked(ch)
+    disk.fill()
+    # Nothing tells a blocked client of a second alarm, so give the broker several checks to notice it.
+    time.sleep(2)
+    observer = broker.channel()
+    queue = observer.queue()
+    ch.publish("", queue, "held", wait=False)
+    reset(hoarder)
+    time.sleep(1)
+    assert observer.depth(queue) == 0
+    disk.free()
+    assert all(ch.all_confirms())
+    assert notices(ch).count("connection.unblocked") == 1
+
+
+def test_client_that_did_not_opt_in_is_held_but_not_told(broker, disk):
+    silent, observer = broker.channel(confirm=True), broker.channel()
+    queue = silent.queue()
+    disk.fill()
+    publish_until_blocked(publisher(broker))
+    time.sleep(0.2)
+    silent.publish("", queue, "m", wait=False)
+    time.sleep(0.2)
+    assert observer.depth(queue) == 0
+    disk.free()
+    assert (silent.all_confirms(), notices(silent)) == ([True], [])
+
+
+@pytest.mark.parametrize("channels", ["same channel", "another channel"])
+def test_blocked_connection_can_still_drain_a_queue(broker, disk, channels):
+    ch = publisher(broker)
+    worker = ch if channels == "same channel" else ch.connection.channel()
+    jobs, results, bodies = ch.queue(durable=True), ch.queue(), numbered(50)
+    fill(ch, jobs, bodies, delivery_mode=2)
+    worker.qos(1)
+    worker.consume(jobs)
+    disk.fill()
+    publish_until_blocked(ch)
+    for body in bodies:
+        job = worker.delivery()
+        assert job.text == body
+        ch.publish("", results, body, wait=False)
+        worker.ack(job)
+    disk.free()
+    assert all(ch.all_confirms())
+    assert ch.drain(results) == bodies
+
+
+def test_blocked_publisher_is_buffered_only_so_far(broker, disk):
+    ch = publisher(broker)
+    data = b"".join(ch.frames("", ch.queue(), bytes(MB)))
+    disk.fill()
+    publish_until_blocked(ch)
+    ch.connection.socket.settimeout(1)
+    with pytest.raises(TimeoutError):
+        for _ in range(80):
+            ch.connection.socket.sendall(data)
+
+
+@pytest.mark.parametrize("unread", [0, 80], ids=["nothing unread", "behind unread data"])
+def test_blocked_client_that_dies_is_cleaned_up(broker, disk, unread):
+    ch, observer = publisher(broker, heartbeat=4), broker.channel(confirm=True)
+    shared, own = observer.queue(), ch.queue(exclusive=True)
+    observer.put(shared, "unacked")
+    ch.get(shared)
+    disk.fill()
+    publish_until_blocked(ch)
+    ch.connection.socket.settimeout(1)
+    with suppress(TimeoutError):
+        ch.connection.socket.sendall(b"".join(ch.frames("", own, bytes(MB))) * unread)
+    ch.connection.drop()
+    assert observer.take(shared).redelivered
+    eventually(lambda: broker.has_queue(own), False)
+
+
+def test_blocked_client_is_not_timed_out_for_heartbeats_that_nobody_read(broker, disk):
+    disk.fill()
+    ch = publisher(broker, heartbeat=2)
+    publish_until_blocked(ch)
+    data, socket = memoryview(b"".join(ch.frames("", "", bytes(MB))) * 80), ch.connection.socket
+    ch.published += 80
+    socket.settimeout(1)
+    with pytest.raises(TimeoutError):
+        while data:
+            data = data[socket.send(data) :]
+    socket.settimeout(30)
+    while ch.connection.heartbeats < 7:
+        ch.connection.pump()
+    disk.free()
+    socket.sendall(data)
+    assert all(ch.all_confirms())
+
+
+def test_disk_alarm_leaves_room_to_clean_up(broker, disk):
+    ch = broker.channel(confirm=True)
+    acked, purged, deleted = (ch.queue(durable=True) for _ in range(3))
+    for queue in (acked, purged, deleted):
+        ch.put(queue, "m", delivery_mode=2)
+    disk.fill()
+    publish_until_blocked(publisher(broker))
+    ch.ack(ch.get(acked))
+    assert ch.call("queue.purge", queue=purged).message_count == 1
+    assert ch.call("queue.delete", queue=deleted).message_count == 1
+    assert ch.queue(name=acked, durable=True) == acked
