@@ -1,0 +1,136 @@
+//! Accounting for messages: what each one carries, and which have been seen.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The start of every body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// When the message should have been sent.
+    pub due: u64,
+    pub producer: u16,
+    /// Counts from 0 for each producer and queue, in 48 bits.
+    pub sequence: u64,
+}
+
+impl Stamp {
+    pub const LEN: usize = 16;
+
+    #[inline]
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        (u128::from(self.due) << 64 | u128::from(self.sequence << 16 | u64::from(self.producer))).to_le_bytes()
+    }
+
+    #[inline]
+    pub fn parse(body: &[u8]) -> Option<Self> {
+        let bits = u128::from_le_bytes(*body.first_chunk()?);
+        Some(Self { due: (bits >> 64) as u64, producer: bits as u16, sequence: bits as u64 >> 16 })
+    }
+}
+
+/// A set of sequence numbers, whose size is that of its gaps.
+#[derive(Clone, Default)]
+pub struct Seen {
+    /// Everything below this is in the set.
+    next: u64,
+    /// Ranges beyond a gap, as start and end.
+    ahead: BTreeMap<u64, u64>,
+}
+
+impl Seen {
+    /// Says whether `sequence` is new.
+    #[inline]
+    pub fn insert(&mut self, sequence: u64) -> bool {
+        if sequence == self.next && self.ahead.is_empty() {
+            self.next += 1;
+            return true;
+        }
+        sequence >= self.next && self.insert_near_gap(sequence)
+    }
+
+    fn insert_near_gap(&mut self, sequence: u64) -> bool {
+        let start = match self.ahead.range(..=sequence).next_back() {
+            Some((_, &end)) if sequence < end => return false,
+            Some((&start, &end)) if sequence == end => start,
+            _ => sequence,
+        };
+        let end = self.ahead.remove(&(sequence + 1)).unwrap_or(sequence + 1);
+        if start == self.next {
+            self.next = end;
+        } else {
+            self.ahead.insert(start, end);
+        }
+        true
+    }
+}
+
+/// The entry for `index`, in a list that grows to have one.
+#[inline]
+pub fn entry<T: Clone + Default>(list: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= list.len() {
+        list.resize(index + 1, T::default());
+    }
+    &mut list[index]
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Faults {
+    pub lost: u64,
+    pub repeated: u64,
+    pub reordered: u64,
+    /// Of the wrong size, or from no producer of this run.
+    pub damaged: u64,
+    pub nacked: u64,
+    pub unconfirmed: u64,
+}
+
+impl Faults {
+    pub fn add(&mut self, other: Self) {
+        self.lost += other.lost;
+        self.repeated += other.repeated;
+        self.reordered += other.reordered;
+        self.damaged += other.damaged;
+        self.nacked += other.nacked;
+        self.unconfirmed += other.unconfirmed;
+    }
+
+    /// What went wrong, if anything did.
+    pub fn summary(&self) -> Option<String> {
+        let counts = [
+            (self.lost, "lost"),
+            (self.repeated, "repeated"),
+            (self.reordered, "reordered"),
+            (self.damaged, "damaged"),
+            (self.nacked, "nacked"),
+            (self.unconfirmed, "unconfirmed"),
+        ];
+        let found: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("{n} {what}")).collect();
+        (!found.is_empty()).then(|| format!("messages went wrong: {}", found.join(", ")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_survives_its_encoding() {
+        let stamp = Stamp { due: u64::MAX - 1, producer: 0xfffd, sequence: (1 << 48) - 2 };
+        assert_eq!(Stamp::parse(&stamp.to_bytes()), Some(stamp));
+        assert_eq!(Stamp::parse(&[0; 15]), None);
+    }
+
+    #[test]
+    fn seen_agrees_with_a_plain_set_and_closes_its_gaps() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let (mut seen, mut plain) = (Seen::default(), std::collections::HashSet::new());
+            while plain.len() < 30 {
+                let sequence = random.u64(..30);
+                assert_eq!(seen.insert(sequence), plain.insert(sequence));
+            }
+            assert_eq!((seen.next, seen.ahead.len()), (30, 0));
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! SVG plots of several runs: latency by percentile, or latency against throughput. Both axes are logarithmic.
+
+use std::path::Path;
+
+use plotters::prelude::*;
+
+use crate::cli::PlotFlags;
+use crate::report::{Report, grouped};
+use crate::{Result, stats};
+
+const SIZE: (u32, u32) = (900, 500);
+/// Told apart with any kind of colour vision.
+const COLOURS: [RGBColor; 6] = [
+    RGBColor(0, 114, 178),
+    RGBColor(213, 94, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(230, 159, 0),
+    RGBColor(60, 60, 60),
+];
+const POINTS_PER_DECADE: u32 = 20;
+
+struct Curve {
+    name: String,
+    /// Latencies are in microseconds. Percentile `p` is at `1 / (1 - p)`, which spreads out the tail.
+    points: Vec<(f64, f64)>,
+}
+
+pub fn draw(flags: &PlotFlags) -> Result<()> {
+    let is_sweep = |path: &Path| path.extension().is_some_and(|extension| extension == "json");
+    let sweeps = is_sweep(flags.files.first().ok_or("there is no file to plot")?);
+    if flags.files.iter().any(|path| is_sweep(path) != sweeps) {
+        return Err("sweeps and logs cannot share a plot".into());
+    }
+    let mut curves = Vec::new();
+    for path in &flags.files {
+        curves.extend(read(path, sweeps).map_err(|error| format!("cannot plot {}: {error}", path.display()))?);
+    }
+    let mut svg = String::new();
+    render(&mut svg, &flags.title, &curves, sweeps)?;
+    std::fs::write(&flags.output, svg)
+        .map_err(|error| format!("cannot write {}: {error}", flags.output.display()).into())
+}
+
+fn read(path: &Path, sweep: bool) -> Result<Vec<Curve>> {
+    let (bytes, name) = (std::fs::read(path)?, path.file_stem().unwrap_or_default().to_string_lossy());
+    let mut curves = if sweep {
+        let reports: Vec<Report> = serde_json::from_slice(&bytes)?;
+        let runs = || reports.iter().filter_map(Report::headline);
+        vec![
+            Curve { name: format!("{name} p50"), points: runs().map(|(rate, latency)| (rate, latency.p50)).collect() },
+            Curve { name: format!("{name} p99"), points: runs().map(|(rate, latency)| (rate, latency.p99)).collect() },
+        ]
+    } else {
+        let sum = stats::read_log(&bytes)?;
+        vec![
+            Curve { name: name.to_string(), points: percentiles(sum.delivery.histogram()) },
+            Curve { name: format!("{name} confirms"), points: percentiles(sum.confirm.histogram()) },
+        ]
+    };
+    curves.iter_mut().for_each(|curve| curve.points.retain(|&(x, y)| x > 0.0 && y > 0.0));
+    curves.retain(|curve| !curve.points.is_empty());
+    if curves.is_empty() { Err("it holds no latencies".into()) } else { Ok(curves) }
+}
+
+/// Goes as far into the tail as there are samples for.
+fn percentiles(histogram: &stats::Histogram) -> Vec<(f64, f64)> {
+    (0..)
+        .map(|step| 10f64.powf(f64::from(step) / f64::from(POINTS_PER_DECADE)))
+        .take_while(|&x| x <= histogram.len() as f64)
+        .map(|x| (x, histogram.value_at_quantile(1.0 - 1.0 / x) as f64 / 1e3))
+        .collect()
+}
+
+/// The whole decades that hold all of `values`.
+fn decades(values: impl Iterator<Item = f64>) -> std::ops::Range<f64> {
+    let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
+    let low = low.log10().floor();
+    10f64.powf(low)..10f64.powf(high.log10().ceil().max(low + 1.0))
+}
+
+fn percentile_label(x: f64) -> String {
+    format!("{:.*}%", (x.log10().ceil() as usize).saturating_sub(2), 100.0 - 100.0 / x)
+}
+
+fn render(svg: &mut String, title: &str, curves: &[Curve], sweeps: bool) -> Result<()> {
+    let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();
+    area.fill(&WHITE)?;
+    let points = || curves.iter().flat_map(|curve| &curve.points);
+    let mut chart = ChartBuilder::on(&area)
+        .caption(title, ("sans-serif", 22))
+        .margin(15)
+        .margin_right(40)
+        .x_label_area_size(45)
+        .y_label_area_size(80)
+        .build_cartesian_2d(
+            decades(points().map(|point| point.0)).log_scale(),
+            decades(points().map(|point| point.1)).log_scale(),
+        )?;
+    chart
+        .configure_mesh()
+        .label_style(("sans-serif", 15))
+        .light_line_style(BLACK.mix(0.04))
+        .x_desc(if sweeps { "messages a second" } else { "percentile" })
+        .y_desc("latency, µs")
+        .x_label_formatter(&|&x| if sweeps { grouped(x) } else { percentile_label(x) })
+        .y_label_formatter(&|&y| grouped(y))
+        .draw()?;
+    for (curve, colour) in curves.iter().zip(COLOURS.iter().cycle()) {
+        let style = colour.stroke_width(2);
+        chart
+            .draw_series(LineSeries::new(curve.points.iter().copied(), style).point_size(if sweeps { 3 } else { 0 }))?
+            .label(&curve.name)
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+    }
+    chart
+        .configure_series_labels()
+        .position(SeriesLabelPosition::UpperLeft)
+        .label_font(("sans-serif", 15))
+        .background_style(WHITE.mix(0.85))
+        .draw()?;
+    Ok(area.present()?)
+}

@@ -1,0 +1,226 @@
+//! A publishing connection: its schedule, its prebuilt frames, its confirms and the replies to its requests.
+
+use std::collections::VecDeque;
+
+use leveret::amqp::frame::{self, ContentHeader};
+use leveret::amqp::method::{self, Encode};
+use leveret::amqp::{Method, OwnedTable, Properties};
+
+use crate::cli::MessageFlag;
+use crate::inbox::{Arrival, Inbox};
+use crate::ledger::{Seen, Stamp};
+use crate::link::{CHANNEL, Link, unexpected};
+use crate::worker::Tally;
+use crate::workload::{NEVER, SECOND, Workload};
+use crate::{Result, topology};
+
+/// The most that one turn writes, so that reading gets its share.
+const BATCH_BYTES: usize = 128 << 10;
+
+pub struct Producer<'a> {
+    workload: &'a Workload<'a>,
+    pub link: Link,
+    id: u16,
+    /// The method and header frames for each routing key.
+    heads: Vec<Vec<u8>>,
+    body_frames: Vec<u8>,
+    published: u64,
+    confirms: Confirms,
+    inbox: Inbox,
+    answered: Seen,
+}
+
+impl<'a> Producer<'a> {
+    pub fn open(workload: &'a Workload<'a>, id: u16) -> Result<Self> {
+        let (flags, mut link) = (workload.flags, Link::open(&workload.uri)?);
+        let reply_queue = workload.reply_queue_name(id);
+        let queue = reply_queue.as_bytes();
+        if flags.confirm.is_some() && !workload.uri.relay {
+            link.call(method::ConfirmSelect::default(), method::ConfirmSelectOk::ID)?;
+        }
+        if flags.request_reply && !workload.uri.relay {
+            let declare = method::QueueDeclare { queue, exclusive: true, ..Default::default() };
+            link.call(declare, method::QueueDeclareOk::ID)?;
+            let consume = method::BasicConsume { queue, consumer_tag: b"0", no_ack: true, ..Default::default() };
+            link.call(consume, method::BasicConsumeOk::ID)?;
+        }
+
+        let heads = (0..workload.keys).map(|key| head(workload, key, flags.request_reply.then_some(queue))).collect();
+        let mut body_frames = Vec::new();
+        frame::write_body(&mut body_frames, CHANNEL, &vec![b'.'; flags.size], link.frame_max);
+        let (confirms, inbox, answered) = Default::default();
+        Ok(Self { workload, link, id, heads, body_frames, published: 0, confirms, inbox, answered })
+    }
+
+    /// With a rate, the time between messages and the time of the first. Producers are spread evenly over one period.
+    fn schedule(&self) -> Option<(f64, f64)> {
+        let period = SECOND as f64 / self.workload.rate?;
+        Some((period, period * f64::from(self.id) / f64::from(self.workload.flags.producers)))
+    }
+
+    fn remaining(&self) -> u64 {
+        self.workload.flags.pmessages.map_or(u64::MAX, |total| total - self.published)
+    }
+
+    fn confirm_room(&self) -> u64 {
+        self.workload.flags.confirm.map_or(u64::MAX, |window| (window - self.confirms.outstanding) as u64)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.remaining() == 0
+    }
+
+    pub fn unconfirmed(&self) -> u64 {
+        self.confirms.outstanding as u64
+    }
+
+    /// The publishes that have had their confirm or nack.
+    pub fn settled(&self) -> u64 {
+        self.confirms.settled
+    }
+
+    /// When there is next something to publish, unless that depends on the other end.
+    pub fn next_due(&self) -> u64 {
+        if self.is_finished() || self.confirm_room() == 0 || !self.link.output.is_empty() {
+            return NEVER;
+        }
+        self.schedule().map_or(0, |(period, first)| (first + self.published as f64 * period) as u64)
+    }
+
+    /// Queues up to `room` messages that are due, and returns how many.
+    pub fn publish(&mut self, now: u64, room: u64) -> u64 {
+        if self.next_due() > now {
+            return 0;
+        }
+        let limit = room.min(self.remaining()).min(self.confirm_room());
+        let (schedule, confirming) = (self.schedule(), self.workload.flags.confirm.is_some());
+        let sequences = self.workload.sequences() as u64;
+        // Kept by counting, since a division would cost more than the rest of a small message.
+        let mut key = (self.published % self.heads.len() as u64) as usize;
+        let (mut sequence, mut turn) = (self.published / sequences, self.published % sequences);
+        let (out, mut count) = (&mut self.link.output, 0);
+        while count < limit && out.len() < BATCH_BYTES {
+            let due = schedule.map_or(now, |(period, first)| (first + (self.published + count) as f64 * period) as u64);
+            if due > now {
+                break;
+            }
+            out.extend_from_slice(&self.heads[key]);
+            let body = out.len() + frame::PREFIX_LEN;
+            out.extend_from_slice(&self.body_frames);
+            let stamp = Stamp { due, producer: self.id, sequence };
+            out[body..body + Stamp::LEN].copy_from_slice(&stamp.to_bytes());
+            if confirming {
+                self.confirms.push(due);
+            }
+            count += 1;
+            key = if key + 1 == self.heads.len() { 0 } else { key + 1 };
+            (sequence, turn) = if turn + 1 == sequences { (sequence + 1, 0) } else { (sequence, turn + 1) };
+        }
+        self.published += count;
+        count
+    }
+
+    /// Handles the confirms and replies that were read at `now`.
+    pub fn receive(&mut self, now: u64, tally: &mut Tally) -> Result<()> {
+        let workload = self.workload;
+        self.link.frames(|frame, _| {
+            match self.inbox.take(frame)? {
+                Arrival::Nothing => {}
+                Arrival::Method(Method::BasicAck(_)) if workload.uri.relay && workload.flags.confirm.is_none() => {}
+                Arrival::Method(Method::BasicAck(ack)) => {
+                    self.confirms.settle(ack.delivery_tag, ack.multiple, |due| {
+                        tally.interval.confirmed += 1;
+                        tally.interval.confirm.record(now.saturating_sub(due));
+                    })?
+                }
+                Arrival::Method(Method::BasicNack(nack)) => {
+                    self.confirms.settle(nack.delivery_tag, nack.multiple, |_| tally.faults.nacked += 1)?;
+                }
+                Arrival::Method(other) => return Err(unexpected(&other)),
+                Arrival::Message(reply) => match Stamp::parse(reply.body) {
+                    Some(stamp) if stamp.producer == self.id && reply.body.len() == workload.flags.size => {
+                        if self.answered.insert(stamp.sequence) {
+                            tally.arrive(Some(now.saturating_sub(stamp.due)));
+                        } else {
+                            tally.faults.repeated += 1;
+                        }
+                    }
+                    _ => tally.faults.damaged += 1,
+                },
+            }
+            Ok(())
+        })
+    }
+}
+
+fn head(workload: &Workload<'_>, key: usize, reply_to: Option<&[u8]>) -> Vec<u8> {
+    let (mut frames, mut properties) = (Vec::new(), Vec::new());
+    method::BasicPublish {
+        exchange: topology::exchange(workload),
+        routing_key: topology::routing_key(workload, key).as_bytes(),
+        mandatory: workload.has(MessageFlag::Mandatory),
+        ..Default::default()
+    }
+    .write(&mut frames, CHANNEL);
+    Properties {
+        headers: topology::headers(workload, key).as_ref().map(OwnedTable::view),
+        delivery_mode: workload.has(MessageFlag::Persistent).then_some(2),
+        reply_to,
+        ..Default::default()
+    }
+    .write(&mut properties);
+    ContentHeader::basic(workload.flags.size, &properties).write(&mut frames, CHANNEL);
+    frames
+}
+
+/// The publishes that wait for a confirm, which may come in any order.
+#[derive(Default)]
+struct Confirms {
+    /// Every tag up to this one is settled.
+    settled: u64,
+    /// When each later one was due, unless it is settled.
+    later: VecDeque<Option<u64>>,
+    outstanding: usize,
+}
+
+impl Confirms {
+    fn push(&mut self, due: u64) {
+        self.later.push_back(Some(due));
+        self.outstanding += 1;
+    }
+
+    fn settle(&mut self, tag: u64, multiple: bool, mut each: impl FnMut(u64)) -> Result<()> {
+        let (end, before) = (tag.saturating_sub(self.settled) as usize, self.outstanding);
+        if (1..=self.later.len()).contains(&end) {
+            for due in self.later.range_mut(if multiple { 0 } else { end - 1 }..end).filter_map(Option::take) {
+                self.outstanding -= 1;
+                each(due);
+            }
+        }
+        if self.outstanding == before {
+            return Err(format!("the broker confirmed publish {tag}, which was not waiting for it").into());
+        }
+        while self.later.front() == Some(&None) {
+            self.later.pop_front();
+            self.settled += 1;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_publish_is_confirmed_once_in_any_order() {
+        let (mut confirms, mut dues) = (Confirms::default(), Vec::new());
+        [10, 20, 30, 40].into_iter().for_each(|due| confirms.push(due));
+        confirms.settle(2, false, |due| dues.push(due)).unwrap();
+        assert!(confirms.settle(2, false, drop).is_err());
+        confirms.settle(3, true, |due| dues.push(due)).unwrap();
+        assert!(confirms.settle(1, true, drop).is_err());
+        assert!(confirms.settle(5, true, drop).is_err());
+        assert_eq!((dues, confirms.outstanding, confirms.settled), (vec![20, 10, 30], 1, 3));
+    }
+}

@@ -1,0 +1,121 @@
+//! The floor: what the kernel alone costs. Each two connections in a row are joined, and their bytes copied both ways.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Interest, Poll, Token};
+use slab::Slab;
+
+use crate::cli::RelayFlags;
+use crate::{Result, os};
+
+const LISTENER: Token = Token(usize::MAX);
+const BUFFER_BYTES: usize = 256 << 10;
+
+struct End {
+    socket: TcpStream,
+    peer: Option<usize>,
+    /// Read here, and not yet taken by the peer's socket. Nothing more is read until it is.
+    held: Vec<u8>,
+    readable: bool,
+    hung_up: bool,
+}
+
+pub fn serve(flags: &RelayFlags) -> Result<()> {
+    flags.core.map_or(Ok(()), os::pin)?;
+    os::raise_descriptor_limit();
+    let mut listener =
+        TcpListener::bind(flags.listen).map_err(|error| format!("cannot listen on {}: {error}", flags.listen))?;
+    let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(1024));
+    poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+    writeln!(io::stdout(), "The relay is listening on relay://{}", listener.local_addr()?)?;
+
+    let mut relay = Relay { ends: Slab::new(), single: None, buffer: vec![0; BUFFER_BYTES] };
+    let mut ready = Vec::new();
+    loop {
+        match poll.poll(&mut events, (!ready.is_empty()).then_some(std::time::Duration::ZERO)) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            outcome => outcome?,
+        }
+        for event in &events {
+            let Some(end) = relay.ends.get_mut(event.token().0) else { continue };
+            end.hung_up |= event.is_read_closed() || event.is_error();
+            end.readable |= event.is_readable() || end.hung_up;
+            ready.push(event.token().0);
+            ready.extend(end.peer);
+        }
+        ready.sort_unstable();
+        ready.dedup();
+        ready.retain(|&key| relay.serve(key));
+        if events.iter().any(|event| event.token() == LISTENER) {
+            while let Some((socket, _)) = unless_blocked(listener.accept())? {
+                ready.extend(relay.add(socket, &poll)?);
+            }
+        }
+    }
+}
+
+struct Relay {
+    ends: Slab<End>,
+    /// The connection that waits for a peer.
+    single: Option<usize>,
+    buffer: Vec<u8>,
+}
+
+impl Relay {
+    /// Returns the peer, if there is one, which may have been sending already.
+    fn add(&mut self, mut socket: TcpStream, poll: &Poll) -> io::Result<Option<usize>> {
+        let (key, peer) = (self.ends.vacant_key(), self.single.take());
+        socket.set_nodelay(true)?;
+        poll.registry().register(&mut socket, Token(key), Interest::READABLE | Interest::WRITABLE)?;
+        self.ends.insert(End { socket, peer, held: Vec::new(), readable: false, hung_up: false });
+        match peer {
+            Some(peer) => self.ends[peer].peer = Some(key),
+            None => self.single = Some(key),
+        }
+        Ok(peer)
+    }
+
+    /// Copies one buffer's worth from an end to its peer, and says whether there is more to copy now.
+    fn serve(&mut self, key: usize) -> bool {
+        let Some(end) = self.ends.get(key) else { return false };
+        let Some(peer) = end.peer else {
+            if end.hung_up {
+                self.ends.remove(key);
+                self.single = None;
+            }
+            return false;
+        };
+        let Some((from, to)) = self.ends.get2_mut(key, peer) else { return false };
+        copy(from, &mut to.socket, &mut self.buffer).unwrap_or_else(|_| {
+            self.ends.remove(key);
+            self.ends.remove(peer);
+            false
+        })
+    }
+}
+
+fn copy(from: &mut End, to: &mut TcpStream, buffer: &mut [u8]) -> io::Result<bool> {
+    if !from.held.is_empty() {
+        let len = unless_blocked(to.write(&from.held))?.unwrap_or(0);
+        from.held.drain(..len);
+    } else if from.readable {
+        let len = match unless_blocked(from.socket.read(buffer))? {
+            Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            len => len.unwrap_or(0),
+        };
+        from.readable = from.hung_up || len == buffer.len();
+        if len > 0 {
+            let written = unless_blocked(to.write(&buffer[..len]))?.unwrap_or(0);
+            from.held.extend_from_slice(&buffer[written..len]);
+        }
+    }
+    Ok(from.readable && from.held.is_empty())
+}
+
+fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

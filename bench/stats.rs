@@ -1,0 +1,133 @@
+//! Counts and latencies, second by second, and their HdrHistogram log.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use base64::Engine;
+use hdrhistogram::serialization::interval_log::{IntervalLogIterator, IntervalLogWriterBuilder, LogEntry, Tag};
+use hdrhistogram::serialization::{Deserializer, V2DeflateSerializer};
+
+use crate::Result;
+
+pub type Histogram = hdrhistogram::Histogram<u64>;
+
+const CONFIRM_TAG: &str = "confirm";
+
+/// Latencies in nanoseconds.
+#[derive(Clone)]
+pub struct Latencies {
+    histogram: Histogram,
+    /// Messages that were sent together and read together have one latency, so it is recorded once for all.
+    run_value: u64,
+    run_len: u64,
+}
+
+impl Default for Latencies {
+    fn default() -> Self {
+        // It starts small and grows on demand, which keeps the hand-over of each second quick.
+        let mut histogram = Histogram::new_with_bounds(16, 1_000_000, 3).expect("the bounds are valid");
+        histogram.auto(true);
+        Self { histogram, run_value: 0, run_len: 0 }
+    }
+}
+
+impl Latencies {
+    #[inline]
+    pub fn record(&mut self, value: u64) {
+        if value != self.run_value {
+            self.end_run();
+            self.run_value = value;
+        }
+        self.run_len += 1;
+    }
+
+    fn end_run(&mut self) {
+        if self.run_len > 0 {
+            self.histogram.record_n(self.run_value, self.run_len).expect("the histogram grows");
+            self.run_len = 0;
+        }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.histogram.add(&other.histogram).expect("the histogram grows");
+    }
+
+    pub fn histogram(&self) -> &Histogram {
+        &self.histogram
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Interval {
+    pub start: u64,
+    pub end: u64,
+    pub published: u64,
+    pub received: u64,
+    pub confirmed: u64,
+    pub delivery: Latencies,
+    pub confirm: Latencies,
+}
+
+impl Interval {
+    /// Ends the interval at `end`, where the next one begins.
+    pub fn cut(&mut self, end: u64) -> Self {
+        self.end = end;
+        self.delivery.end_run();
+        self.confirm.end_run();
+        std::mem::replace(self, Self { start: end, ..Self::default() })
+    }
+
+    pub fn add_counts(&mut self, other: &Self) {
+        self.end = self.end.max(other.end);
+        self.published += other.published;
+        self.received += other.received;
+        self.confirmed += other.confirmed;
+    }
+
+    pub fn add_latencies(&mut self, other: &Self) {
+        self.delivery.add(&other.delivery);
+        self.confirm.add(&other.confirm);
+    }
+
+    pub fn seconds(&self) -> f64 {
+        Duration::from_nanos(self.end - self.start).as_secs_f64()
+    }
+
+    pub fn per_second(&self, count: u64) -> f64 {
+        if self.end > self.start { count as f64 / self.seconds() } else { 0.0 }
+    }
+}
+
+/// Deliveries have no tag, so that other tools show them by default.
+pub fn write_log(path: &Path, intervals: &[Interval]) -> Result<()> {
+    let (mut file, mut serializer) = (BufWriter::new(File::create(path)?), V2DeflateSerializer::new());
+    let mut log = IntervalLogWriterBuilder::new()
+        .add_comment("leveret-bench: values in nanoseconds, maxima in milliseconds")
+        .with_max_value_divisor(1e6)
+        .begin_log_with(&mut file, &mut serializer)?;
+    for interval in intervals {
+        let (start, len) = (Duration::from_nanos(interval.start), Duration::from_nanos(interval.end - interval.start));
+        for (latencies, tag) in [(&interval.delivery, None), (&interval.confirm, Tag::new(CONFIRM_TAG))] {
+            if !latencies.histogram.is_empty() {
+                log.write_histogram(&latencies.histogram, start, len, tag)?;
+            }
+        }
+    }
+    Ok(file.flush()?)
+}
+
+/// Sums up a log.
+pub fn read_log(log: &[u8]) -> Result<Interval> {
+    let mut sum = Interval::default();
+    for entry in IntervalLogIterator::new(log) {
+        if let LogEntry::Interval(entry) = entry.map_err(|_| "it is not an HdrHistogram log")? {
+            let bytes = base64::engine::general_purpose::STANDARD.decode(entry.encoded_histogram())?;
+            let histogram: Histogram = Deserializer::new().deserialize(&mut &bytes[..])?;
+            let latencies = if entry.tag() == Tag::new(CONFIRM_TAG) { &mut sum.confirm } else { &mut sum.delivery };
+            latencies.histogram.add(histogram)?;
+        }
+    }
+    Ok(sum)
+}
