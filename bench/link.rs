@@ -21,7 +21,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The broker closed the channel or the connection.
 #[derive(Debug, thiserror::Error)]
-#[error("the broker answered {code} {}", text.escape_debug().to_string().replace("\\'", "'"))]
+#[error("the broker answered {code} {text}")]
 pub struct Refusal {
     pub code: u16,
     text: String,
@@ -33,7 +33,7 @@ pub fn unexpected(method: &Method<'_>) -> Box<dyn std::error::Error + Send + Syn
         Method::ConnectionClose(method::ConnectionClose { code, text: reason, .. })
         | Method::ChannelClose(method::ChannelClose { code, text: reason, .. })
         | Method::BasicReturn(method::BasicReturn { code, text: reason, .. }) => {
-            Refusal { code, text: text(reason).into() }.into()
+            Refusal { code, text: text(reason).replace(char::is_control, " ") }.into()
         }
         _ => format!("the broker sent an unexpected {}", method::name(method.id())).into(),
     }
