@@ -11,18 +11,19 @@ MB = 1 << 20
 
 
 class BrokerProcess(Broker):
-    def __init__(self, home, config="", data_dir=None):
+    def __init__(self, home, config="", data_dir=None, address="127.0.0.1:0"):
         self.data_dir, self.log_path = data_dir or home / "data", home / "stderr"
         (home / "leveret.toml").write_text(config)
-        command = [os.environ["LEVERET_BIN"], "--amqp", "127.0.0.1:0"]
+        command = [os.environ["LEVERET_BIN"], "--amqp", address]
         command += ["--data-dir", self.data_dir, "--config", home / "leveret.toml"]
         if cores := os.environ.get("LEVERET_CORES"):
             command += ["--cores", cores]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
-        address = re.search(r"amqp://(127\.0\.0\.1:\d+)", self.process.stdout.readline())
-        assert address, f"the broker did not start: {self.log()}"
-        super().__init__(f"amqp://guest:guest@{address[1]}/%2F")
+        announced = re.search(r"amqp://(127\.0\.0\.1:\d+)", self.process.stdout.readline())
+        assert announced, f"the broker did not start: {self.log()}"
+        self.address = announced[1]
+        super().__init__(f"amqp://guest:guest@{self.address}/%2F")
 
     def __enter__(self):
         return self

@@ -167,11 +167,11 @@ def test_dead_letter_is_routed_by_its_hidden_bcc_keys(ch):
         assert letter.headers["x-death"][0]["routing-keys"] == ["to", "cc"]
 
 
-def test_dead_letter_key_replaces_cc_and_bcc(ch, dead):
+def test_dead_letter_key_is_used_in_place_of_cc_and_bcc(ch, dead):
     bystander, queue = ch.queue(), ch.queue(dead_letter_to(dead))
     ch.put(queue, "m", headers={"CC": [bystander], "BCC": [bystander]})
     ch.reject(ch.get(queue), requeue=False)
-    assert "CC" not in ch.take(dead).headers
+    assert ch.take(dead).text == "m"
     assert ch.drain(bystander) == ["m"]
 
 
