@@ -26,6 +26,9 @@ pub enum Op {
 }
 
 /// The answer to [`Op::Load`]. It has fewer entries than its page only if the disk lost some.
+///
+/// A spill that fails is answered with one too, unasked. There is no such page then: a load or a drop of it
+/// that was already on its way does nothing, and gets no answer.
 #[derive(Debug)]
 pub struct Loaded {
     pub queue: QueueId,
@@ -43,6 +46,8 @@ pub struct Batch {
     pub loaded: Vec<Loaded>,
     /// Why the appends and removals may not be safe on disk.
     pub log_fault: Option<String>,
+    /// Why a spill failed. More of them will, for a while.
+    pub spill_fault: Option<String>,
     /// Why none of the definitions took effect.
     pub definitions_fault: Option<String>,
     /// Messages that the store has let go of. The reactor drops them, so that its pool gets them back.

@@ -1,5 +1,36 @@
-//! Storage: the log, queue segments, definitions and recovery.
+//! Storage: the log, queue segments, definitions and recovery. `docs/storage-format.md` has the format.
+//!
+//! The logs are the only truth about messages. A segment is a container of pages, which count only while a log
+//! names them. Everything here blocks, and runs on the thread that calls it.
 
 mod batch;
+mod definitions;
+mod directory;
+mod engine;
+mod error;
+#[cfg(test)]
+mod fake;
+mod fs;
+mod layout;
+mod ledger;
+mod log;
+mod paging;
+mod record;
+mod recover;
+mod replay;
+mod reserve;
+mod retire;
+mod scan;
+mod segments;
+#[cfg(test)]
+mod tests;
 
 pub use batch::{Batch, Loaded, Op};
+pub use directory::Directory;
+pub use engine::Store;
+pub use error::Error;
+#[cfg(test)]
+pub use fake::{Call, FakeDisk};
+pub use fs::{Disk, File, FileSystem};
+pub use layout::Sizes;
+pub use recover::RecoveredQueue;

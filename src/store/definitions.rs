@@ -1,0 +1,222 @@
+//! Definitions, and the few facts about past runs, in an embedded database.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fmt, io};
+
+use redb::{BackendError, Database, ReadableDatabase, ReadableTable, TableDefinition};
+
+use super::error::{At, Error};
+use super::fs::{File, read_at_most};
+use super::layout::Layout;
+
+const DEFINITIONS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("definitions");
+const RUNS: TableDefinition<&str, u64> = TableDefinition::new("runs");
+/// Definitions are read once, at the start, so the cache only serves writes.
+const CACHE_BYTES: usize = 1 << 20;
+
+/// A key, and its new value or none.
+pub type Change<'a> = (&'a [u8], Option<&'a [u8]>);
+/// A key and its value.
+pub type Definition = (Vec<u8>, Vec<u8>);
+
+#[derive(Clone, Copy)]
+pub struct Epochs {
+    pub current: u64,
+    /// The latest one that ended without a clean stop, or zero.
+    pub unclean: u64,
+}
+
+pub struct Definitions {
+    layout: Layout,
+    path: PathBuf,
+    /// After a failure the database is closed, and opened again when it is next needed.
+    database: Option<Database>,
+    failed: bool,
+    /// Earlier values of what a failed commit changed, since that commit may have reached the file all the same.
+    undo: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+}
+
+impl Definitions {
+    pub fn path(layout: &Layout) -> PathBuf {
+        layout.root.join("definitions.redb")
+    }
+
+    /// Starts an empty database. The caller syncs the directory.
+    pub fn create(layout: Layout) -> Result<Self, Error> {
+        let path = Self::path(&layout);
+        let file = layout.fs.create(&path).at(&path)?;
+        let database = Some(open_database(file).map_err(|error| explain(error, &path))?);
+        Ok(Self { layout, path, database, failed: false, undo: Vec::new() })
+    }
+
+    pub fn existing(layout: Layout) -> Self {
+        Self { path: Self::path(&layout), layout, database: None, failed: false, undo: Vec::new() }
+    }
+
+    pub fn all(&mut self) -> Result<Vec<Definition>, Error> {
+        self.with_database(|database, _| {
+            let table = database.begin_read()?.open_table(DEFINITIONS)?;
+            table.iter()?.map(|row| Ok(row.map(|(key, value)| (key.value().into(), value.value().into()))?)).collect()
+        })
+    }
+
+    pub fn begin_epoch(&mut self) -> Result<Epochs, Error> {
+        self.with_database(|database, _| {
+            let transaction = database.begin_write()?;
+            transaction.open_table(DEFINITIONS)?;
+            let mut runs = transaction.open_table(RUNS)?;
+            let get = |key| runs.get(key).map(|value| value.map_or(0, |value| value.value()));
+            let last = get("epoch")?;
+            let epochs =
+                Epochs { current: last + 1, unclean: if get("clean")? == last { get("unclean")? } else { last } };
+            runs.insert("epoch", epochs.current)?;
+            runs.insert("unclean", epochs.unclean)?;
+            drop(runs);
+            transaction.commit()?;
+            Ok(epochs)
+        })
+    }
+
+    /// Records that every store stopped cleanly.
+    pub fn end_epoch(&mut self, epoch: u64) -> Result<(), Error> {
+        self.repair()?;
+        self.with_database(|database, _| {
+            let transaction = database.begin_write()?;
+            transaction.open_table(RUNS)?.insert("clean", epoch)?;
+            Ok(transaction.commit()?)
+        })
+    }
+
+    /// Commits all of the changes or none.
+    pub fn change<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) -> Result<(), Error> {
+        self.repair()?;
+        self.with_database(|database, undo| {
+            let transaction = database.begin_write()?;
+            let mut table = transaction.open_table(DEFINITIONS)?;
+            for (key, value) in changes {
+                undo.push((key.into(), set(&mut table, key, value)?));
+            }
+            drop(table);
+            transaction.commit()?;
+            *undo = Vec::new();
+            Ok(())
+        })
+    }
+
+    /// Takes back a commit that failed, if there is one.
+    pub fn repair(&mut self) -> Result<(), Error> {
+        if self.undo.is_empty() {
+            return Ok(());
+        }
+        self.with_database(|database, undo| {
+            let transaction = database.begin_write()?;
+            let mut table = transaction.open_table(DEFINITIONS)?;
+            for (key, value) in undo.iter().rev() {
+                set(&mut table, key, value.as_deref())?;
+            }
+            drop(table);
+            transaction.commit()?;
+            undo.clear();
+            Ok(())
+        })
+    }
+
+    fn with_database<T>(
+        &mut self,
+        work: impl FnOnce(&Database, &mut Vec<(Vec<u8>, Option<Vec<u8>>)>) -> Result<T, redb::Error>,
+    ) -> Result<T, Error> {
+        let outcome = self.database.take().map_or_else(|| self.reopen(), Ok).and_then(|database| {
+            let value = work(&database, &mut self.undo)?;
+            self.database = Some(database);
+            Ok(value)
+        });
+        self.failed = outcome.is_err();
+        outcome.map_err(|error| explain(error, &self.path))
+    }
+
+    fn reopen(&self) -> Result<Database, redb::Error> {
+        let file = self.layout.fs.open(&self.path)?;
+        if file.size()? == 0 {
+            return Err(redb::Error::Corrupted("it is empty".into()));
+        }
+        if self.failed {
+            // After a failed sync the cache can hold pages that the disk lacks, and that no later sync would write.
+            let mut bytes = Vec::new();
+            read_at_most(&*file, 0, u64::MAX, &mut bytes)?;
+            file.write(0, &bytes)?;
+            file.sync()?;
+        }
+        open_database(file)
+    }
+}
+
+/// Returns the value that the key had.
+fn set(table: &mut redb::Table<&[u8], &[u8]>, key: &[u8], value: Option<&[u8]>) -> redb::Result<Option<Vec<u8>>> {
+    let old = match value {
+        Some(value) => table.insert(key, value)?,
+        None => table.remove(key)?,
+    };
+    Ok(old.map(|old| old.value().into()))
+}
+
+fn open_database(file: Box<dyn File>) -> Result<Database, redb::Error> {
+    let backend = Backend { size: file.size()?.into(), file };
+    let mut builder = Database::builder();
+    Ok(builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create_with_backend(backend)?)
+}
+
+fn explain(error: redb::Error, path: &Path) -> Error {
+    use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    match error {
+        redb::Error::Io(cause) if !matches!(cause.kind(), InvalidData | NotFound | UnexpectedEof) => {
+            Error::Io { path: path.into(), cause }
+        }
+        other => Error::Damaged { path: path.into(), cause: other.to_string() },
+    }
+}
+
+/// The file has real blocks and keeps them when the database shrinks, so that a start or a delete finds free pages
+/// on a full disk. To the next start that looks like a crash just before the shrinking, which redb allows for.
+struct Backend {
+    file: Box<dyn File>,
+    /// The size that the database believes in.
+    size: AtomicU64,
+}
+
+impl fmt::Debug for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Backend")
+    }
+}
+
+impl redb::StorageBackend for Backend {
+    fn len(&self) -> Result<u64, BackendError> {
+        Ok(self.size.load(Ordering::Relaxed))
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        Ok(self.file.read(offset, out)?)
+    }
+
+    fn set_len(&self, len: u64) -> Result<(), BackendError> {
+        let (old, real) = (self.size.load(Ordering::Relaxed), self.file.size()?);
+        if len.min(real) > old {
+            self.file.write(old, &vec![0; (len.min(real) - old) as usize])?;
+        }
+        if len > real {
+            // An allocation that fails half way would leave a size that no database has.
+            self.file.allocate(len).inspect_err(|_| drop(self.file.truncate(real)))?;
+        }
+        self.size.store(len, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        Ok(self.file.sync()?)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        Ok(self.file.write(offset, data)?)
+    }
+}

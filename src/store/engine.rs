@@ -1,0 +1,221 @@
+//! One reactor's store: carries out its batches.
+
+use std::io;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::batch::{Batch, Op};
+use super::directory::Shared;
+use super::error::{Error, advice};
+use super::ledger::{Backing, Ledger, PageKey};
+use super::log::Log;
+use super::paging::Pages;
+use super::segments::Segments;
+use crate::message::Message;
+use crate::queue::{Entry, QueueId};
+
+pub(super) const FULL: &str = "the disk is full: free some space, or consume or purge queues";
+
+/// A durable entry that is in its queue's memory. The store shares its message, to write it again when needed.
+pub(super) struct Live {
+    pub entry: Entry,
+    pub backing: Backing,
+}
+
+#[derive(Default)]
+pub(super) struct StoredQueue {
+    pub live: HashMap<u64, Live>,
+    /// The pages that can be loaded, by their first number.
+    pub pages: HashMap<u64, PageKey>,
+}
+
+pub struct Store {
+    pub(super) shared: Arc<Shared>,
+    pub(super) log: Log,
+    pub(super) ledger: Ledger,
+    pub(super) segments: Segments,
+    pub(super) pages: Pages,
+    pub(super) queues: HashMap<QueueId, StoredQueue>,
+    /// The entries that are being written again, with their new sizes.
+    pub(super) moving: Vec<(QueueId, u64, u32)>,
+    /// The last fault that was reported, so that a lasting one is reported once.
+    last_fault: String,
+}
+
+impl Store {
+    pub(super) fn new(shared: Arc<Shared>, index: usize) -> Self {
+        let (layout, epoch) = (&shared.layout, shared.epochs.current);
+        Self {
+            log: Log::new(layout.clone(), epoch, index),
+            ledger: Ledger::new(),
+            segments: Segments::new(layout.clone(), epoch),
+            pages: Pages::default(),
+            queues: HashMap::default(),
+            moving: Vec::new(),
+            last_fault: String::new(),
+            shared,
+        }
+    }
+
+    /// Carries out the batch's ops, definitions first, and adds the outcome to it.
+    pub fn run(&mut self, batch: &mut Batch) {
+        self.shared.reserve.restore();
+        if let Err(fault) = self.define(&batch.ops) {
+            batch.definitions_fault = Some(fault);
+        }
+        let full = self.shared.reserve.is_spent();
+        let (mut appended, mut written) = (false, 0);
+        let mut previous = None;
+        for op in &mut batch.ops {
+            let before = previous.take();
+            match op {
+                Op::Append { queue, entry } => {
+                    written += self.append(*queue, entry, before, full);
+                    (appended, previous) = (true, Some(&entry.message));
+                }
+                &mut Op::Return { queue, seq, returns, due } => {
+                    if let Some(Live { entry, .. }) = self.live(queue, seq) {
+                        (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
+                        self.log.records.give_back(queue, seq, returns, due);
+                    }
+                }
+                &mut Op::Remove { queue, seq } => self.remove(queue, seq, &mut batch.released),
+                Op::Spill { queue, entries } => {
+                    if let Err(fault) = self.spill(*queue, entries, &mut batch.loaded) {
+                        batch.spill_fault = Some(fault);
+                    }
+                }
+                &mut Op::Load { queue, first_seq } => batch.loaded.extend(self.load(queue, first_seq)),
+                &mut Op::DropPage { queue, first_seq } => self.drop_page(queue, first_seq),
+                &mut Op::DropQueue { queue } => self.drop_queue(queue, &mut batch.released),
+                Op::Define { .. } => {}
+            }
+        }
+        let sync = batch.sync || appended || self.log.unsynced_bytes() > self.shared.layout.sizes.step_bytes;
+        if let Err(error) = self.flush(sync) {
+            batch.log_fault = Some(self.fault("the log", &error));
+        }
+        if appended && full {
+            batch.log_fault = Some(FULL.into());
+        }
+        self.keep_pace(written);
+    }
+
+    /// Stops cleanly, so that the next start marks no message as redelivered that [`Op::Return`] did not name.
+    pub fn close(mut self) {
+        // Pages that fail here come back from the log, as entries.
+        if let Err(error) = self.commit_pages() {
+            self.fault("a segment", &error);
+        }
+        self.keep_pace(0);
+        match self.log.close() {
+            Ok(()) => self.shared.store_closed(),
+            Err(error) => drop(self.fault("the log", &error)),
+        }
+    }
+
+    fn flush(&mut self, sync: bool) -> io::Result<()> {
+        let attempt = |log: &mut Log| if sync { log.sync() } else { log.write() };
+        attempt(&mut self.log).inspect_err(|error| {
+            // The batch has failed, whatever comes next. But its removals should not wait for another one.
+            self.shared.reserve.spend_on(error);
+            let _ = attempt(&mut self.log);
+        })
+    }
+
+    /// Reports a failure to write, and returns the text for the client.
+    pub(super) fn fault(&mut self, what: &str, error: &io::Error) -> String {
+        self.shared.reserve.spend_on(error);
+        self.report(format!("cannot write {what} ({error}): {}", advice(error)))
+    }
+
+    fn report(&mut self, fault: String) -> String {
+        if self.last_fault != fault {
+            tracing::error!("in {:?}: {fault}", self.shared.layout.root);
+            self.last_fault.clone_from(&fault);
+        }
+        fault
+    }
+
+    fn define(&mut self, ops: &[Op]) -> Result<(), String> {
+        let changes = ops.iter().filter_map(|op| match op {
+            Op::Define { key, value } => Some((key.as_slice(), value.as_deref())),
+            _ => None,
+        });
+        if changes.clone().next().is_none() {
+            return Ok(());
+        }
+        let deletes = changes.clone().any(|(_, value)| value.is_none());
+        let shared = Arc::clone(&self.shared);
+        if shared.reserve.is_spent() && !deletes {
+            return Err(FULL.into());
+        }
+        let mut definitions = shared.definitions();
+        let mut outcome = definitions.change(changes.clone());
+        if outcome.as_ref().is_err_and(|error| shared.reserve.spend_for(error)) && deletes {
+            outcome = definitions.change(changes);
+        }
+        outcome.map_err(|error| {
+            // If this fails too, the next change or a clean stop tries again.
+            let _ = definitions.repair();
+            match error {
+                Error::Io { cause, .. } => self.fault("the definitions", &cause),
+                other => self.report(other.to_string()),
+            }
+        })
+    }
+
+    #[inline]
+    pub(super) fn live(&mut self, queue: QueueId, seq: u64) -> Option<&mut Live> {
+        self.queues.get_mut(&queue)?.live.get_mut(&seq)
+    }
+
+    /// An entry that is refused or fails is live all the same, because its queue may keep it and spill it.
+    #[inline]
+    fn append(&mut self, queue: QueueId, entry: &Entry, previous: Option<&Message>, refused: bool) -> u64 {
+        let bytes =
+            if refused { super::record::entry_bytes(entry) } else { self.log.records.entry(queue, entry, previous) };
+        let backing = self.ledger.logged(self.log.generation(), queue, entry.seq, bytes);
+        self.insert(queue, Live { entry: entry.clone(), backing });
+        bytes.into()
+    }
+
+    /// Damage to a log can bring an entry back twice. The later copy then counts.
+    #[inline]
+    pub(super) fn insert(&mut self, queue: QueueId, live: Live) {
+        if let Some(twin) = self.queues.entry(queue).or_default().live.insert(live.entry.seq, live) {
+            self.release(twin.backing);
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_live(&mut self, queue: QueueId, seq: u64) -> Option<Live> {
+        let entries = &mut self.queues.get_mut(&queue)?.live;
+        let live = entries.remove(&seq);
+        // The table keeps its size through the swings of a steady flow, but not after a backlog.
+        if entries.is_empty() && entries.capacity() > 8192 {
+            entries.shrink_to_fit();
+        }
+        live
+    }
+
+    #[inline]
+    fn remove(&mut self, queue: QueueId, seq: u64, released: &mut Vec<Message>) {
+        if let Some(Live { entry, backing }) = self.take_live(queue, seq) {
+            self.log.records.remove(queue, seq);
+            self.release(backing);
+            released.push(entry.message);
+        }
+    }
+
+    fn drop_queue(&mut self, queue: QueueId, released: &mut Vec<Message>) {
+        let Some(StoredQueue { live, pages }) = self.queues.remove(&queue) else { return };
+        self.log.records.drop_queue(queue);
+        for Live { entry, backing } in live.into_values() {
+            self.release(backing);
+            released.push(entry.message);
+        }
+        pages.into_values().for_each(|key| self.discard_page(key));
+    }
+}

@@ -1,0 +1,45 @@
+//! Why a data directory cannot be opened. Each message says what to do.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("another process is using the data directory {0:?}: stop it, or choose another with --data-dir")]
+    Locked(PathBuf),
+    #[error(
+        "{0:?} was written in a newer storage format than this version of Leveret reads: \
+         run the newer version, or choose another directory with --data-dir"
+    )]
+    FutureFormat(PathBuf),
+    #[error(
+        "{path:?} is missing or damaged ({cause}), and nothing was deleted: \
+         restore the data directory from a backup, or choose another with --data-dir"
+    )]
+    Damaged { path: PathBuf, cause: String },
+    #[error("cannot use {path:?} ({cause}): {}", advice(cause))]
+    Io { path: PathBuf, cause: io::Error },
+}
+
+pub(super) fn advice(error: &io::Error) -> &'static str {
+    match error.kind() {
+        _ if super::fs::is_full(error) => "free some disk space",
+        io::ErrorKind::PermissionDenied
+        | io::ErrorKind::ReadOnlyFilesystem
+        | io::ErrorKind::NotADirectory
+        | io::ErrorKind::AlreadyExists
+        | io::ErrorKind::NotFound => "--data-dir must name a directory that this user can write to",
+        _ => "check the disk and the system log",
+    }
+}
+
+/// Names the file that an I/O error is about.
+pub(super) trait At<T> {
+    fn at(self, path: &Path) -> Result<T, Error>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io { path: path.into(), cause })
+    }
+}

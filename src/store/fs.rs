@@ -1,0 +1,178 @@
+//! The seam between the store and the operating system, so that tests can cut the power.
+
+use std::ffi::CString;
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::Path;
+
+/// A change to a directory's entries is safe only after [`FileSystem::sync_dir`].
+pub trait FileSystem: Send + Sync {
+    /// Makes a directory and its missing parents, safely.
+    fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// The names in a directory, in no order.
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
+    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    fn open(&self, path: &Path) -> io::Result<Box<dyn File>>;
+    /// Makes an empty file, in place of any other of that name.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn File>>;
+    /// Locks a file until the result is dropped. Fails with [`ErrorKind::WouldBlock`] if it is locked already.
+    fn lock(&self, path: &Path) -> io::Result<Box<dyn Send + Sync>>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Gives a file's contents a second name, which outlives the first.
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn free_bytes(&self, path: &Path) -> io::Result<u64>;
+}
+
+/// A change to a file is safe only after [`File::sync`].
+pub trait File: Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    /// Fills all of `bytes`, or fails.
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn truncate(&self, size: u64) -> io::Result<()>;
+    /// Grows the file to `size` with zeros that have real blocks behind them.
+    fn allocate(&self, size: u64) -> io::Result<()>;
+    /// Hints that a sync is coming, so that the writes of several files overlap.
+    fn start_sync(&self) {}
+    fn sync(&self) -> io::Result<()>;
+}
+
+pub(super) fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+/// Removes a file that may be gone already.
+pub(super) fn discard(fs: &dyn FileSystem, path: &Path) -> io::Result<()> {
+    fs.remove(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Reads up to `limit` bytes into `bytes`: fewer if the file ends first.
+pub(super) fn read_at_most(file: &dyn File, offset: u64, limit: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
+    bytes.resize(file.size()?.saturating_sub(offset).min(limit) as usize, 0);
+    file.read(offset, bytes)
+}
+
+/// The real file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Disk;
+
+impl Disk {
+    /// The space that an unprivileged process can still use on the file system of `path`.
+    pub fn free_bytes(path: &Path) -> io::Result<u64> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        let mut stats = MaybeUninit::<libc::statvfs>::uninit();
+        // SAFETY: both pointers are valid for the call, which fills `stats` when it succeeds.
+        let stats = unsafe {
+            if libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            stats.assume_init()
+        };
+        Ok((u128::from(stats.f_bavail) * u128::from(stats.f_frsize)).try_into().unwrap_or(u64::MAX))
+    }
+}
+
+/// Files hold messages and password hashes, so only their owner reads them.
+fn options() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+impl FileSystem for Disk {
+    fn create_dir(&self, path: &Path) -> io::Result<()> {
+        if path.is_dir() {
+            return Ok(());
+        }
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        self.create_dir(parent)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        self.sync_dir(parent)
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::File::open(dir)?.sync_all()
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(options().open(path)?))
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(options().create(true).truncate(true).open(path)?))
+    }
+
+    fn lock(&self, path: &Path) -> io::Result<Box<dyn Send + Sync>> {
+        let file = options().create(true).open(path)?;
+        file.try_lock()?;
+        Ok(Box::new(file))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        match fs::hard_link(from, to) {
+            // Some file systems have no links.
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                fs::copy(from, to)?;
+                fs::File::open(to)?.sync_all()
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn free_bytes(&self, path: &Path) -> io::Result<u64> {
+        Self::free_bytes(path)
+    }
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(bytes, offset)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn truncate(&self, size: u64) -> io::Result<()> {
+        self.set_len(size)
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        // SAFETY: the call takes no pointer, and the descriptor is open.
+        match unsafe { libc::posix_fallocate(self.as_raw_fd(), 0, size as libc::off_t) } {
+            0 => Ok(()),
+            libc::EOPNOTSUPP | libc::EINVAL => self.set_len(size),
+            code => Err(io::Error::from_raw_os_error(code)),
+        }
+    }
+
+    fn start_sync(&self) {
+        // SAFETY: the call takes no pointer, and the descriptor is open. The sync that follows reports any error.
+        unsafe { libc::sync_file_range(self.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

@@ -1,0 +1,93 @@
+//! Which log files are still needed, and for what.
+
+use std::collections::VecDeque;
+
+use crate::queue::QueueId;
+
+/// The generation that stands for all the log files of earlier runs.
+pub const INHERITED: u64 = 0;
+
+/// Names a page within one store and one run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PageKey(pub u64);
+
+/// What would bring an entry back after a crash.
+#[derive(Clone, Copy, Debug)]
+pub struct Backing {
+    /// The oldest log file that it depends on.
+    pub generation: u64,
+    /// About what it costs to write it again.
+    pub bytes: u32,
+    /// The page that it was loaded from, when the log has no copy of it.
+    pub page: Option<PageKey>,
+}
+
+/// What has depended on one log file. The lists also name what no longer does, which costs less than keeping
+/// them exact.
+#[derive(Default)]
+pub struct Generation {
+    pub live_bytes: u64,
+    pub entries: VecDeque<(QueueId, u64)>,
+    pub pages: Vec<PageKey>,
+}
+
+pub struct Ledger {
+    oldest: u64,
+    generations: VecDeque<Generation>,
+    live_bytes: u64,
+    /// The list of the last file that retired, kept for its memory.
+    spare: VecDeque<(QueueId, u64)>,
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self { oldest: INHERITED, generations: VecDeque::new(), live_bytes: 0, spare: VecDeque::new() }
+    }
+
+    pub fn oldest(&self) -> u64 {
+        self.oldest
+    }
+
+    #[inline]
+    pub fn generation(&mut self, generation: u64) -> &mut Generation {
+        let index = (generation - self.oldest) as usize;
+        while self.generations.len() <= index {
+            let entries = std::mem::take(&mut self.spare);
+            self.generations.push_back(Generation { entries, ..Generation::default() });
+        }
+        &mut self.generations[index]
+    }
+
+    /// What is live in the files older than `generation`, which is the newest.
+    pub fn live_bytes_before(&mut self, generation: u64) -> u64 {
+        self.live_bytes - self.generation(generation).live_bytes
+    }
+
+    #[inline]
+    pub fn charge(&mut self, generation: u64, bytes: u32) {
+        self.generation(generation).live_bytes += u64::from(bytes);
+        self.live_bytes += u64::from(bytes);
+    }
+
+    #[inline]
+    pub fn credit(&mut self, generation: u64, bytes: u32) {
+        self.generation(generation).live_bytes -= u64::from(bytes);
+        self.live_bytes -= u64::from(bytes);
+    }
+
+    /// Notes an entry that was just added to the log.
+    #[inline]
+    pub fn logged(&mut self, generation: u64, queue: QueueId, seq: u64, bytes: u32) -> Backing {
+        self.charge(generation, bytes);
+        self.generation(generation).entries.push_back((queue, seq));
+        Backing { generation, bytes, page: None }
+    }
+
+    pub fn forget_oldest(&mut self) {
+        if let Some(Generation { mut entries, .. }) = self.generations.pop_front() {
+            entries.clear();
+            self.spare = entries;
+        }
+        self.oldest += 1;
+    }
+}

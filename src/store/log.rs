@@ -1,0 +1,234 @@
+//! One store's write-ahead log: a series of files, of which the oldest are used again.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+
+use super::fs::{File, discard};
+use super::layout::{Layout, LogName};
+use super::record::{MARK_BYTES, Mark, Records};
+
+/// Retired files that wait to be used again. Two cover the swing of a steady flow.
+const SPARES_MAX: usize = 2;
+/// Zeros go out in small writes, or the kernel would cache the file in large pieces that are slow to sync.
+static ZEROS: [u8; 4096] = [0; 4096];
+
+/// The file that is being written.
+struct Active {
+    name: LogName,
+    file: Box<dyn File>,
+    /// Everything before this offset is safe. The log's `records` belong here.
+    synced: u64,
+    /// Up to here the file has been written before, so a sync need not touch its metadata.
+    prewritten: u64,
+    /// A write or sync failed, so nothing past `synced` can be trusted.
+    failed: bool,
+}
+
+pub struct Log {
+    layout: Layout,
+    /// Everything since the last sync, behind a mark. After a failure it is written anew from here.
+    pub records: Records,
+    /// How much of `records` the active file has.
+    written: usize,
+    active: Option<Active>,
+    /// Full files with their sizes, oldest first.
+    sealed: VecDeque<(LogName, u64)>,
+    sealed_bytes: u64,
+    last_sealed_bytes: u64,
+    /// They already have the names of the next generations, under which their old records are invalid.
+    spares: VecDeque<LogName>,
+    /// The last name that was given out.
+    newest: LogName,
+    generation: u64,
+    names_unsynced: bool,
+}
+
+impl Log {
+    /// Touches no file until there is something to write.
+    pub fn new(layout: Layout, epoch: u64, store: usize) -> Self {
+        let mut records = Records::default();
+        records.set_mark(Mark::default());
+        Self {
+            layout,
+            records,
+            written: 0,
+            active: None,
+            sealed: VecDeque::new(),
+            sealed_bytes: 0,
+            last_sealed_bytes: 0,
+            spares: VecDeque::new(),
+            newest: LogName { epoch, store: store as u64, generation: 0, salt: 0 },
+            generation: 1,
+            names_unsynced: false,
+        }
+    }
+
+    /// A record that is added now lands in the file of this generation, or a later one.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub fn sealed_bytes(&self) -> u64 {
+        self.sealed_bytes
+    }
+
+    pub fn unsynced_bytes(&self) -> u64 {
+        (self.records.size() - MARK_BYTES) as u64
+    }
+
+    /// Hands the records to the operating system, so that they outlive the process but not the power.
+    /// A failure loses the unsynced messages. The other records wait for the next attempt.
+    pub fn write(&mut self) -> io::Result<()> {
+        if self.unsynced_bytes() == 0 {
+            return Ok(());
+        }
+        self.activate().and_then(|()| self.write_records()).inspect_err(|_| self.fail())
+    }
+
+    /// Makes the records safe. It fails as [`Log::write`] does.
+    pub fn sync(&mut self) -> io::Result<()> {
+        if self.unsynced_bytes() == 0 {
+            return Ok(());
+        }
+        self.write()?;
+        self.sync_file()?;
+        if let Some(active) = &mut self.active {
+            active.synced += self.written as u64;
+        }
+        self.records.clear();
+        self.records.set_mark(Mark::default());
+        self.written = 0;
+        // The next mark goes out at once, so that damage to this batch is not taken for a torn tail.
+        // If it fails, it goes with the next batch, which reports the cause.
+        let _ = self.write_records();
+        if self.active.as_ref().is_some_and(|active| active.synced >= self.layout.sizes.file_bytes) {
+            self.seal();
+        }
+        Ok(())
+    }
+
+    /// Makes the last mark safe as well.
+    pub fn close(&mut self) -> io::Result<()> {
+        self.sync()?;
+        self.sync_file()
+    }
+
+    fn sync_file(&mut self) -> io::Result<()> {
+        self.active.as_ref().map_or(Ok(()), |active| active.file.sync()).inspect_err(|_| self.fail())
+    }
+
+    fn write_records(&mut self) -> io::Result<()> {
+        let Some(active) = &mut self.active else { return Ok(()) };
+        if self.written == 0 {
+            let (salt, synced) = (active.name.salt, active.synced);
+            self.records.set_mark(Mark { salt, synced, synced_before: self.last_sealed_bytes });
+        }
+        active.file.write(active.synced + self.written as u64, self.records.seal(self.written, active.name.seed()))?;
+        self.written = self.records.size();
+        active.prewritten = active.prewritten.max(active.synced + self.written as u64);
+        Ok(())
+    }
+
+    fn fail(&mut self) {
+        self.records.drop_messages();
+        self.written = 0;
+        if let Some(active) = &mut self.active {
+            active.failed = true;
+            // Cut at once what may be in the cache and not on the disk, lest the next process believe it.
+            // `activate` repeats this until it works.
+            let _ = active.file.truncate(active.synced);
+        }
+    }
+
+    /// Gets a file ready for writing.
+    fn activate(&mut self) -> io::Result<()> {
+        if let Some(active) = self.active.as_mut().filter(|active| active.failed) {
+            active.file.truncate(active.synced)?;
+            active.file.sync()?;
+            (active.prewritten, active.failed) = (active.synced, false);
+            // A spare has its blocks even when the disk is full.
+            if active.synced > 0 && !self.spares.is_empty() {
+                self.seal();
+            }
+        }
+        if self.active.is_some() {
+            return Ok(());
+        }
+        if self.spares.is_empty() {
+            let name = self.next_name();
+            self.layout.fs.create(&self.layout.log(name))?;
+            self.add_spare(name);
+        }
+        self.sync_names()?;
+        let name = self.spares[0];
+        let file = self.layout.fs.open(&self.layout.log(name))?;
+        self.active = Some(Active { name, prewritten: file.size()?, file, synced: 0, failed: false });
+        self.spares.pop_front();
+        Ok(())
+    }
+
+    fn seal(&mut self) {
+        if let Some(Active { name, synced, .. }) = self.active.take() {
+            self.sealed.push_back((name, synced));
+            self.sealed_bytes += synced;
+            self.last_sealed_bytes = synced;
+            self.generation += 1;
+            self.written = 0;
+        }
+    }
+
+    fn next_name(&self) -> LogName {
+        LogName { generation: self.newest.generation + 1, salt: RandomState::new().hash_one(0), ..self.newest }
+    }
+
+    fn add_spare(&mut self, name: LogName) {
+        self.spares.push_back(name);
+        self.newest = name;
+        self.names_unsynced = true;
+    }
+
+    fn sync_names(&mut self) -> io::Result<()> {
+        if self.names_unsynced {
+            self.layout.fs.sync_dir(&self.layout.logs())?;
+            self.names_unsynced = false;
+        }
+        Ok(())
+    }
+
+    /// Lets go of the oldest sealed file. Whatever was live in it must be safe elsewhere.
+    pub fn release_oldest(&mut self) -> io::Result<()> {
+        let Some(&(name, bytes)) = self.sealed.front() else { return Ok(()) };
+        // Files must vanish in order, or a message could outlive the record of its removal.
+        self.sync_names()?;
+        let path = self.layout.log(name);
+        if self.spares.len() < SPARES_MAX && bytes < 2 * self.layout.sizes.file_bytes {
+            let spare = self.next_name();
+            self.layout.fs.rename(&path, &self.layout.log(spare))?;
+            self.add_spare(spare);
+        } else {
+            discard(&*self.layout.fs, &path)?;
+            self.names_unsynced = true;
+        }
+        self.sealed.pop_front();
+        self.sealed_bytes -= bytes;
+        Ok(())
+    }
+
+    /// Writes zeros ahead of the records when little room is left there. Returns whether it did.
+    pub fn prewrite(&mut self) -> io::Result<bool> {
+        let sizes = self.layout.sizes;
+        let Some(active) = self.active.as_mut().filter(|active| !active.failed) else { return Ok(false) };
+        let used = active.synced + self.written as u64;
+        if active.prewritten >= sizes.file_bytes.min(used + sizes.step_bytes / 2) {
+            return Ok(false);
+        }
+        let end = active.prewritten + sizes.step_bytes;
+        while active.prewritten < end {
+            let count = (end - active.prewritten).min(ZEROS.len() as u64);
+            active.file.write(active.prewritten, &ZEROS[..count as usize])?;
+            active.prewritten += count;
+        }
+        self.sync_file().map(|()| true)
+    }
+}

@@ -1,0 +1,236 @@
+//! The life of a page: spilled, committed, loaded, and forgotten when its last entry goes.
+//!
+//! A spill does not wait for the disk. The entries' earlier records go on backing them, until many pages are
+//! committed together: their segments are synced, and then the log names them.
+
+use std::io;
+
+use foldhash::HashMap;
+
+use super::batch::Loaded;
+use super::engine::{FULL, Live, Store};
+use super::ledger::{Backing, PageKey};
+use super::record::{PAGE_BYTES, Place, StoredPage, entry_bytes};
+use crate::queue::{Entry, Page, QueueId};
+use crate::time::Time;
+
+pub(super) enum State {
+    /// Only the process knows of it. These are the numbers of its durable entries, and what backs them.
+    Written(Vec<(u64, Backing)>),
+    /// The log file of this generation names it.
+    Committed { generation: u64 },
+    /// It was loaded after its commit, and still backs `remaining` of the entries that it gave.
+    Open { generation: u64, seqs: Vec<u64>, remaining: usize },
+}
+
+pub(super) struct Spilled {
+    pub stored: StoredPage,
+    pub state: State,
+}
+
+#[derive(Default)]
+pub(super) struct Pages {
+    pub all: HashMap<PageKey, Spilled>,
+    next_key: u64,
+    /// The pages with durable entries that await their commit, with the oldest generation that each depends on.
+    pub uncommitted: Vec<(PageKey, u64)>,
+    pub uncommitted_bytes: u64,
+}
+
+impl Pages {
+    pub fn add(&mut self, stored: StoredPage, state: State) -> PageKey {
+        self.next_key += 1;
+        self.all.insert(PageKey(self.next_key), Spilled { stored, state });
+        PageKey(self.next_key)
+    }
+
+    fn cancel_commit(&mut self, key: PageKey, bytes: u64) {
+        if let Some(position) = self.uncommitted.iter().position(|(other, _)| *other == key) {
+            self.uncommitted.remove(position);
+            self.uncommitted_bytes -= bytes;
+        }
+    }
+}
+
+/// What a page looks like after a restart, when only its durable entries count.
+fn summarize(entries: &[Entry], level: u8) -> Page {
+    let (enqueued, expires) = (Time::NEVER, Time::NEVER);
+    let mut page = Page { first_seq: u64::MAX, level, count: 0, body_bytes: 0, enqueued, expires };
+    for entry in entries.iter().filter(|entry| entry.durable) {
+        page.first_seq = page.first_seq.min(entry.seq);
+        page.count += 1;
+        page.body_bytes += entry.message.body().len() as u64;
+        page.enqueued = page.enqueued.min(entry.enqueued);
+        page.expires = page.expires.min(entry.expires);
+    }
+    page
+}
+
+impl Store {
+    /// If it fails, the entries go back to their queue through `loaded`.
+    pub(super) fn spill(
+        &mut self,
+        queue: QueueId,
+        entries: &mut Vec<Entry>,
+        loaded: &mut Vec<Loaded>,
+    ) -> Result<(), String> {
+        let Some(&Entry { seq: first_seq, level, .. }) = entries.first() else { return Ok(()) };
+        let written = if self.shared.reserve.is_spent() {
+            Err(FULL.into())
+        } else {
+            self.segments.write(queue, level, entries).map_err(|error| self.fault("a segment", &error))
+        };
+        let (place, bytes) =
+            written.inspect_err(|_| loaded.push(Loaded { queue, first_seq, entries: std::mem::take(entries) }))?;
+        let summary = summarize(entries, level);
+        let mut backings = Vec::with_capacity(summary.count as usize);
+        let durable = entries.iter().filter(|entry| entry.durable);
+        backings.extend(durable.filter_map(|entry| Some((entry.seq, self.take_live(queue, entry.seq)?.backing))));
+        let oldest = backings.iter().map(|(_, backing)| backing.generation).min();
+        let key = self.pages.add(StoredPage { place, bytes, summary, redelivered: false }, State::Written(backings));
+        if let Some(generation) = oldest {
+            self.pages.uncommitted.push((key, generation));
+            self.pages.uncommitted_bytes += bytes;
+        }
+        self.queues.entry(queue).or_default().pages.insert(first_seq, key);
+        Ok(())
+    }
+
+    /// Lets the pages that have been written take over from the records of their entries.
+    pub(super) fn commit_pages(&mut self) -> io::Result<()> {
+        if self.pages.uncommitted.is_empty() {
+            return Ok(());
+        }
+        let pages = self.pages.uncommitted.iter().filter_map(|(key, _)| self.pages.all.get(key));
+        self.segments.sync(pages.map(|page| (page.stored.place, page.stored.bytes)))?;
+        self.pages.uncommitted_bytes = 0;
+        let generation = self.log.generation();
+        for (key, _) in std::mem::take(&mut self.pages.uncommitted) {
+            let Some(page) = self.pages.all.get_mut(&key) else { continue };
+            let State::Written(backings) = std::mem::replace(&mut page.state, State::Committed { generation }) else {
+                continue;
+            };
+            self.log.records.page(&page.stored, backings.iter().map(|(seq, _)| *seq));
+            self.segments.update(page.stored.place.segment, |segment| segment.logged = true);
+            self.ledger.charge(generation, PAGE_BYTES);
+            self.ledger.generation(generation).pages.push(key);
+            backings.into_iter().for_each(|(_, backing)| self.release(backing));
+        }
+        self.log.write()
+    }
+
+    pub(super) fn load(&mut self, queue: QueueId, first_seq: u64) -> Option<Loaded> {
+        let key = self.queues.get_mut(&queue)?.pages.remove(&first_seq)?;
+        let page = self.pages.all.get(&key)?;
+        let (stored, committed) = (page.stored, matches!(page.state, State::Committed { .. }));
+        let mut loaded = Loaded { queue, first_seq, entries: Vec::new() };
+        match self.segments.read(stored.place, stored.bytes) {
+            Ok(entries) => loaded.entries = entries,
+            Err(error) => {
+                tracing::error!(
+                    "cannot read {:?} ({error}); its persistent messages stay stored: check the disk, then restart",
+                    self.shared.layout.segment(stored.place.segment)
+                );
+                if committed {
+                    return Some(loaded);
+                }
+            }
+        }
+        if committed {
+            loaded.entries.iter_mut().for_each(|entry| entry.redelivered |= stored.redelivered);
+            self.log.records.open_page(stored.place);
+            self.open_page(key, &loaded.entries);
+        } else {
+            self.take_back(key, &loaded.entries);
+        }
+        Some(loaded)
+    }
+
+    /// Makes the durable entries of a committed page live.
+    pub(super) fn open_page(&mut self, key: PageKey, entries: &[Entry]) {
+        let Some(page) = self.pages.all.get_mut(&key) else { return };
+        let State::Committed { generation } = page.state else { return };
+        let durable = entries.iter().filter(|entry| entry.durable);
+        let seqs: Vec<u64> = durable.clone().map(|entry| entry.seq).collect();
+        if seqs.is_empty() {
+            return self.discard_page(key);
+        }
+        page.state = State::Open { generation, remaining: seqs.len(), seqs };
+        let name = page.stored.place.segment;
+        self.segments.update(name, |segment| {
+            segment.waiting -= 1;
+            segment.open.push(key);
+            segment.open_bytes += durable.clone().map(|entry| u64::from(entry_bytes(entry))).sum::<u64>();
+        });
+        for entry in durable {
+            let backing = Backing { generation, bytes: entry_bytes(entry), page: Some(key) };
+            self.ledger.charge(generation, backing.bytes);
+            self.insert(name.queue, Live { entry: entry.clone(), backing });
+        }
+    }
+
+    /// Undoes a spill that was never committed.
+    fn take_back(&mut self, key: PageKey, entries: &[Entry]) {
+        let Some(Spilled { stored, state: State::Written(backings) }) = self.pages.all.remove(&key) else { return };
+        let mut lost = 0;
+        let mut entries = entries.iter().peekable();
+        for (seq, backing) in backings {
+            while entries.next_if(|entry| entry.seq < seq).is_some() {}
+            match entries.next_if(|entry| entry.seq == seq) {
+                Some(entry) => self.insert(stored.place.segment.queue, Live { entry: entry.clone(), backing }),
+                // Its backing is never released, which keeps its record for the next start.
+                None => lost += 1,
+            }
+        }
+        if lost > 0 {
+            tracing::error!("{lost} unreadable messages are intact in the log, which grows until then: restart soon");
+        }
+        self.pages.cancel_commit(key, stored.bytes);
+        self.segments.update(stored.place.segment, |segment| segment.waiting -= 1);
+    }
+
+    pub(super) fn drop_page(&mut self, queue: QueueId, first_seq: u64) {
+        if let Some(key) = self.queues.get_mut(&queue).and_then(|stored| stored.pages.remove(&first_seq)) {
+            self.discard_page(key);
+        }
+    }
+
+    /// Forgets a page, and whatever entries it has left.
+    pub(super) fn discard_page(&mut self, key: PageKey) {
+        let Some(Spilled { stored, state }) = self.pages.all.remove(&key) else { return };
+        let place @ Place { segment: name, .. } = stored.place;
+        let open = matches!(state, State::Open { .. });
+        match state {
+            State::Written(backings) => {
+                self.pages.cancel_commit(key, stored.bytes);
+                for (seq, backing) in backings {
+                    self.log.records.remove(name.queue, seq);
+                    self.release(backing);
+                }
+            }
+            State::Committed { generation } | State::Open { generation, .. } => {
+                self.log.records.drop_page(place);
+                self.ledger.credit(generation, PAGE_BYTES);
+            }
+        }
+        self.segments.update(name, |segment| {
+            segment.open.retain(|other| *other != key);
+            segment.waiting -= u32::from(!open);
+        });
+    }
+
+    /// An entry no longer needs this backing. The record that says why is in the log already.
+    #[inline]
+    pub(super) fn release(&mut self, backing: Backing) {
+        self.ledger.credit(backing.generation, backing.bytes);
+        if let Some(key) = backing.page
+            && let Some(Spilled { stored, state: State::Open { remaining, .. } }) = self.pages.all.get_mut(&key)
+        {
+            *remaining -= 1;
+            self.segments.update(stored.place.segment, |segment| segment.open_bytes -= u64::from(backing.bytes));
+            if *remaining == 0 {
+                self.discard_page(key);
+            }
+        }
+    }
+}

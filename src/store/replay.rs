@@ -1,0 +1,151 @@
+//! Reads the logs of earlier runs, and works out what each queue holds.
+
+use std::collections::BTreeMap;
+
+use super::definitions::Epochs;
+use super::error::{At, Error};
+use super::fs::read_at_most;
+use super::layout::{Layout, LogName};
+use super::record::{self, Place, Record, Run, StoredPage};
+use super::scan::Scan;
+use crate::queue::{Entry, QueueId};
+use crate::time::Time;
+
+/// Something that happened to a queue while it had a page open. Pages are read only at the end, and only those
+/// that are open then, so what happened to their entries has to wait.
+pub enum Change {
+    Opened(Place),
+    Removed(Run),
+    Returned { seq: u64, returns: u32, due: Time },
+}
+
+#[derive(Default)]
+pub struct ReplayedQueue {
+    /// Each comes with the position of its record, which the copies of one publish share.
+    pub entries: BTreeMap<u64, (u64, Entry)>,
+    pub waiting: BTreeMap<Place, StoredPage>,
+    pub open: BTreeMap<Place, StoredPage>,
+    pub changes: Vec<Change>,
+    /// Above every number that the logs mention.
+    pub next_seq: u64,
+}
+
+impl ReplayedQueue {
+    fn note(&mut self, change: Change) {
+        if !self.open.is_empty() {
+            self.changes.push(change);
+        }
+    }
+
+    fn remove(&mut self, run: Run) {
+        self.entries.extract_if(run.range(), |_, _| true).for_each(drop);
+        self.next_seq = self.next_seq.max(run.range().end);
+        self.note(Change::Removed(run));
+    }
+}
+
+pub struct Replay {
+    pub queues: BTreeMap<QueueId, ReplayedQueue>,
+    /// The files that had records, in order.
+    pub files: Vec<LogName>,
+    pub empty_files: Vec<LogName>,
+    pub damaged: bool,
+    position: u64,
+}
+
+impl Replay {
+    /// Records of any but the given queues are passed over.
+    pub fn read(layout: &Layout, epochs: Epochs, queues: impl Iterator<Item = QueueId>) -> Result<Self, Error> {
+        let queues = queues.map(|id| (id, ReplayedQueue::default())).collect();
+        let mut replay = Self { queues, files: Vec::new(), empty_files: Vec::new(), damaged: false, position: 0 };
+        let dir = layout.logs();
+        let mut names: Vec<_> = layout.fs.list(&dir).at(&dir)?.iter().filter_map(|it| LogName::parse(it)).collect();
+        names.sort();
+        // If only the last process died, what it left in the cache must be as safe as what is built on it.
+        if !names.is_empty() {
+            layout.fs.sync_dir(&dir).at(&dir)?;
+        }
+        let mut bytes = Vec::new();
+        let mut before: Option<(LogName, usize)> = None;
+        for name in names {
+            let path = layout.log(name);
+            if name.epoch >= epochs.current {
+                let cause = format!("it is older than {path:?}");
+                return Err(Error::Damaged { path: super::definitions::Definitions::path(layout), cause });
+            }
+            let file = layout.fs.open(&path).at(&path)?;
+            file.sync().and_then(|()| read_at_most(&*file, 0, u64::MAX, &mut bytes)).at(&path)?;
+            let scan = Scan::new(&bytes, name);
+            if let Some((earlier, end)) = before.replace((name, scan.end()))
+                && (earlier.epoch, earlier.store, earlier.generation + 1) == (name.epoch, name.store, name.generation)
+                && (end as u64) < scan.synced_before
+            {
+                replay.keep(layout, earlier, end)?;
+            }
+            if let Some(offset) = scan.damage() {
+                replay.keep(layout, name, offset)?;
+            }
+            for record in scan.records(&bytes) {
+                let record = record::decode(record).ok_or_else(|| Error::FutureFormat(path.clone()))?;
+                replay.apply(record, name.epoch <= epochs.unclean);
+            }
+            if scan.end() == 0 { &mut replay.empty_files } else { &mut replay.files }.push(name);
+        }
+        Ok(replay)
+    }
+
+    fn keep(&mut self, layout: &Layout, name: LogName, offset: usize) -> Result<(), Error> {
+        let path = layout.log(name);
+        let kept = layout.keep(&path).at(&path)?;
+        tracing::error!(
+            "{path:?} is damaged at byte {offset}, so messages may be missing or come again; \
+             the rest was recovered, and the file is kept as {kept:?}: check the disk"
+        );
+        self.damaged = true;
+        Ok(())
+    }
+
+    /// `unclean` says that a run has crashed since the record was written.
+    fn apply(&mut self, record: Record<'_>, unclean: bool) -> Option<()> {
+        match record {
+            Record::Mark(_) => {}
+            Record::Message(copies) => {
+                self.position += 1;
+                for (id, mut entry) in copies {
+                    let Some(queue) = self.queues.get_mut(&id) else { continue };
+                    entry.redelivered |= unclean;
+                    queue.next_seq = queue.next_seq.max(entry.seq.saturating_add(1));
+                    queue.entries.insert(entry.seq, (self.position, entry));
+                }
+            }
+            Record::Return { queue, seq, returns, due } => {
+                let queue = self.queues.get_mut(&queue)?;
+                queue.note(Change::Returned { seq, returns, due });
+                let (_, entry) = queue.entries.get_mut(&seq)?;
+                (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
+            }
+            Record::Remove { queue, run } => self.queues.get_mut(&queue)?.remove(run),
+            Record::Page { mut page, replaces } => {
+                let queue = self.queues.get_mut(&page.place.segment.queue)?;
+                replaces.into_iter().for_each(|run| queue.remove(run));
+                page.redelivered |= unclean;
+                queue.open.remove(&page.place);
+                queue.waiting.insert(page.place, page);
+            }
+            Record::OpenPage(place) => {
+                let queue = self.queues.get_mut(&place.segment.queue)?;
+                queue.open.insert(place, queue.waiting.remove(&place)?);
+                queue.note(Change::Opened(place));
+            }
+            Record::DropPage(place) => {
+                let queue = self.queues.get_mut(&place.segment.queue)?;
+                queue.waiting.remove(&place);
+                if queue.open.remove(&place).is_some() && queue.open.is_empty() {
+                    queue.changes.clear();
+                }
+            }
+            Record::DropQueue(id) => *self.queues.get_mut(&id)? = ReplayedQueue::default(),
+        }
+        Some(())
+    }
+}

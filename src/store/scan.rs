@@ -1,0 +1,64 @@
+//! Finds the intact records of a file, and tells a torn tail from damage.
+
+use std::ops::Range;
+
+use super::layout::LogName;
+use super::record::{self, SALT_OFFSET};
+
+/// What can be believed of a log file.
+#[derive(Default)]
+pub struct Scan {
+    /// Stretches of intact records.
+    stretches: Vec<Range<usize>>,
+    /// How long its marks say that the file before it is.
+    pub synced_before: u64,
+}
+
+impl Scan {
+    pub fn new(bytes: &[u8], name: LogName) -> Self {
+        let mut scan = Self::default();
+        let mut synced = 0;
+        let mut next = Some(0);
+        while let Some(start) = next {
+            let mut end = start;
+            while let Some(record) = record::checked(&bytes[end..], name.seed()) {
+                if let Some(mark) = record::as_mark(record) {
+                    (synced, scan.synced_before) = (mark.synced, mark.synced_before);
+                }
+                end += record.len();
+            }
+            scan.stretches.push(start..end);
+            next = resume(bytes, end, name);
+        }
+        // A gap in what was never synced is a torn write, and ends the file.
+        let torn = scan.stretches.iter().position(|stretch| stretch.end as u64 >= synced);
+        scan.stretches.truncate(torn.map_or(usize::MAX, |last| last + 1));
+        scan
+    }
+
+    /// Where the first unreadable bytes are that had been synced.
+    pub fn damage(&self) -> Option<usize> {
+        (self.stretches.len() > 1).then(|| self.stretches[0].end)
+    }
+
+    pub fn end(&self) -> usize {
+        self.stretches.last().map_or(0, |stretch| stretch.end)
+    }
+
+    pub fn records<'a>(&self, bytes: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        self.stretches.iter().flat_map(|stretch| split(&bytes[stretch.clone()]))
+    }
+}
+
+/// Where intact records go on after the bad one at `bad`: right behind it, or else at the next mark.
+fn resume(bytes: &[u8], bad: usize, name: LogName) -> Option<usize> {
+    let behind = record::unchecked(&bytes[bad..]).map(|record| bad + record.len());
+    let salt = name.salt.to_be_bytes();
+    let marks = memchr::memmem::find_iter(bytes.get(bad + SALT_OFFSET..)?, &salt).map(|found| bad + found);
+    behind.into_iter().chain(marks).find(|&at| record::checked(&bytes[at..], name.seed()).is_some())
+}
+
+/// Splits bytes into records by their lengths, and checks nothing else.
+pub fn split(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || bytes.split_off(..record::unchecked(bytes)?.len()))
+}
