@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::definitions::{Definition, Definitions, Epochs};
-use super::engine::Store;
+use super::engine::{FULL, Store};
 use super::error::{At, Error};
 use super::fs::{FileSystem, discard, read_at_most};
 use super::layout::{Layout, LogName, Sizes};
@@ -53,6 +53,9 @@ impl Directory {
             layout.fs.sync_dir(path).at(path)?;
         }
         reserve.restore();
+        if reserve.is_spent() {
+            tracing::error!("in {path:?}: {FULL}");
+        }
         Ok(Self(Shared {
             layout,
             epochs,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
@@ -11,11 +12,14 @@ use super::error::{Error, advice};
 use super::ledger::{Backing, Ledger, PageKey};
 use super::log::Log;
 use super::paging::Pages;
+use super::record::entry_bytes;
 use super::segments::Segments;
 use crate::message::Message;
 use crate::queue::{Entry, QueueId};
 
 pub(super) const FULL: &str = "the disk is full: free some space, or consume or purge queues";
+/// A lasting fault fails every batch, and should not flood the log.
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A durable entry that is in its queue's memory. The store shares its message, to write it again when needed.
 pub(super) struct Live {
@@ -39,8 +43,7 @@ pub struct Store {
     pub(super) queues: HashMap<QueueId, StoredQueue>,
     /// The entries that are being written again, with their new sizes.
     pub(super) moving: Vec<(QueueId, u64, u32)>,
-    /// The last fault that was reported, so that a lasting one is reported once.
-    last_fault: String,
+    last_report: Option<Instant>,
 }
 
 impl Store {
@@ -53,7 +56,7 @@ impl Store {
             pages: Pages::default(),
             queues: HashMap::default(),
             moving: Vec::new(),
-            last_fault: String::new(),
+            last_report: None,
             shared,
         }
     }
@@ -131,9 +134,9 @@ impl Store {
     }
 
     fn report(&mut self, fault: String) -> String {
-        if self.last_fault != fault {
+        if self.last_report.is_none_or(|last| last.elapsed() >= REPORT_INTERVAL) {
             tracing::error!("in {:?}: {fault}", self.shared.layout.root);
-            self.last_fault.clone_from(&fault);
+            self.last_report = Some(Instant::now());
         }
         fault
     }
@@ -174,8 +177,7 @@ impl Store {
     /// An entry that is refused or fails is live all the same, because its queue may keep it and spill it.
     #[inline]
     fn append(&mut self, queue: QueueId, entry: &Entry, previous: Option<&Message>, refused: bool) -> u64 {
-        let bytes =
-            if refused { super::record::entry_bytes(entry) } else { self.log.records.entry(queue, entry, previous) };
+        let bytes = if refused { entry_bytes(entry) } else { self.log.records.entry(queue, entry, previous) };
         let backing = self.ledger.logged(self.log.generation(), queue, entry.seq, bytes);
         self.insert(queue, Live { entry: entry.clone(), backing });
         bytes.into()

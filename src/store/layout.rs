@@ -33,16 +33,20 @@ pub(super) struct LogName {
     pub generation: u64,
     /// Random, so that neither a file's earlier contents nor a message's body can pass for its records.
     pub salt: u64,
+    /// Records have been synced in it, so it is damaged if it shows none.
+    pub used: bool,
 }
 
 impl LogName {
     pub fn parse(name: &str) -> Option<Self> {
-        let [epoch, store, generation, salt] = numbers(name.strip_suffix(".log")?)?;
-        Some(Self { epoch, store, generation, salt }).filter(|parsed| parsed.file_name() == name)
+        let (stem, suffix) = name.split_once('.')?;
+        let [epoch, store, generation, salt] = numbers(stem)?;
+        Some(Self { epoch, store, generation, salt, used: suffix == "log" }).filter(|parsed| parsed.file_name() == name)
     }
 
     fn file_name(self) -> String {
-        format!("{:08x}-{:04x}-{:08x}-{:016x}.log", self.epoch, self.store, self.generation, self.salt)
+        let suffix = if self.used { "log" } else { "log.new" };
+        format!("{:08x}-{:04x}-{:08x}-{:016x}.{suffix}", self.epoch, self.store, self.generation, self.salt)
     }
 
     pub fn seed(self) -> u32 {

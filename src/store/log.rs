@@ -41,7 +41,8 @@ pub struct Log {
     /// The last name that was given out.
     newest: LogName,
     generation: u64,
-    names_unsynced: bool,
+    /// The oldest generation whose file was named or removed since the directory was synced.
+    renamed: Option<u64>,
 }
 
 impl Log {
@@ -58,9 +59,9 @@ impl Log {
             sealed_bytes: 0,
             last_sealed_bytes: 0,
             spares: VecDeque::new(),
-            newest: LogName { epoch, store: store as u64, generation: 0, salt: 0 },
+            newest: LogName { epoch, store: store as u64, generation: 0, salt: 0, used: false },
             generation: 1,
-            names_unsynced: false,
+            renamed: None,
         }
     }
 
@@ -95,6 +96,14 @@ impl Log {
         self.sync_file()?;
         if let Some(active) = &mut self.active {
             active.synced += self.written as u64;
+            // The records count under either name, so this needs no sync, and may fail until the next one.
+            let used = LogName { used: true, ..active.name };
+            if active.name != used
+                && self.layout.fs.rename(&self.layout.log(active.name), &self.layout.log(used)).is_ok()
+            {
+                active.name = used;
+                self.renamed = Some(self.renamed.map_or(used.generation, |oldest| oldest.min(used.generation)));
+            }
         }
         self.records.clear();
         self.records.set_mark(Mark::default());
@@ -160,8 +169,8 @@ impl Log {
             self.layout.fs.create(&self.layout.log(name))?;
             self.add_spare(name);
         }
-        self.sync_names()?;
         let name = self.spares[0];
+        self.sync_names(name.generation)?;
         let file = self.layout.fs.open(&self.layout.log(name))?;
         self.active = Some(Active { name, prewritten: file.size()?, file, synced: 0, failed: false });
         self.spares.pop_front();
@@ -185,13 +194,13 @@ impl Log {
     fn add_spare(&mut self, name: LogName) {
         self.spares.push_back(name);
         self.newest = name;
-        self.names_unsynced = true;
+        self.renamed.get_or_insert(name.generation);
     }
 
-    fn sync_names(&mut self) -> io::Result<()> {
-        if self.names_unsynced {
+    fn sync_names(&mut self, up_to_generation: u64) -> io::Result<()> {
+        if self.renamed.is_some_and(|oldest| oldest <= up_to_generation) {
             self.layout.fs.sync_dir(&self.layout.logs())?;
-            self.names_unsynced = false;
+            self.renamed = None;
         }
         Ok(())
     }
@@ -200,7 +209,7 @@ impl Log {
     pub fn release_oldest(&mut self) -> io::Result<()> {
         let Some(&(name, bytes)) = self.sealed.front() else { return Ok(()) };
         // Files must vanish in order, or a message could outlive the record of its removal.
-        self.sync_names()?;
+        self.sync_names(name.generation)?;
         let path = self.layout.log(name);
         if self.spares.len() < SPARES_MAX && bytes < 2 * self.layout.sizes.file_bytes {
             let spare = self.next_name();
@@ -208,8 +217,8 @@ impl Log {
             self.add_spare(spare);
         } else {
             discard(&*self.layout.fs, &path)?;
-            self.names_unsynced = true;
         }
+        self.renamed = Some(name.generation);
         self.sealed.pop_front();
         self.sealed_bytes -= bytes;
         Ok(())

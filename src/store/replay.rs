@@ -77,12 +77,19 @@ impl Replay {
             file.sync().and_then(|()| read_at_most(&*file, 0, u64::MAX, &mut bytes)).at(&path)?;
             let scan = Scan::new(&bytes, name);
             if let Some((earlier, end)) = before.replace((name, scan.end()))
-                && (earlier.epoch, earlier.store, earlier.generation + 1) == (name.epoch, name.store, name.generation)
-                && (end as u64) < scan.synced_before
+                && (earlier.epoch, earlier.store) == (name.epoch, name.store)
+                && scan.end() > 0
             {
-                replay.keep(layout, earlier, end)?;
+                if earlier.generation + 1 < name.generation {
+                    tracing::error!(
+                        "the log file before {path:?} is missing, so messages may be missing or come again"
+                    );
+                    replay.damaged = true;
+                } else if (end as u64) < scan.synced_before {
+                    replay.keep(layout, earlier, end)?;
+                }
             }
-            if let Some(offset) = scan.damage() {
+            if let Some(offset) = scan.damage().or((name.used && scan.end() == 0).then_some(0)) {
                 replay.keep(layout, name, offset)?;
             }
             for record in scan.records(&bytes) {

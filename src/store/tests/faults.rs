@@ -1,0 +1,246 @@
+//! Failed calls, damaged files, and directories that must not be used.
+
+use std::path::PathBuf;
+
+use super::*;
+use crate::store::layout::LogName;
+use crate::store::{Call, record};
+
+/// The last file with `part` in its name that has a message's body, and where.
+fn find_body(disk: &FakeDisk, part: &str, seq: u64) -> (PathBuf, usize) {
+    let find = |path: PathBuf| Some((memchr::memmem::find(&contents(disk, &path), body(seq).as_bytes())?, path));
+    disk.paths(part).into_iter().rev().find_map(find).map(|(at, path)| (path, at)).unwrap()
+}
+
+fn overwrite(disk: &FakeDisk, path: &Path, at: usize, bytes: &[u8]) {
+    disk.open(path).unwrap().write(at as u64, bytes).unwrap();
+}
+
+fn flip(disk: &FakeDisk, path: &Path, at: usize) {
+    overwrite(disk, path, at, &[contents(disk, path)[at] ^ 0x10]);
+}
+
+fn refusal(disk: &FakeDisk) -> String {
+    let outcome = open(disk).and_then(|directory| directory.recover(1, &BTreeMap::from([(A, 0)])));
+    outcome.err().expect("a refusal").to_string()
+}
+
+#[test]
+fn a_failed_write_or_sync_confirms_nothing_and_the_log_goes_on() {
+    for (call, times) in [(Call::Write, 1), (Call::Write, 5), (Call::Sync, 1), (Call::Sync, 2)] {
+        let mut rig = Rig::new();
+        rig.run(appends(A, 0..3));
+        rig.disk.fail(call, ".log", times);
+        let fault = rig.attempt(appends(A, 3..9).chain(removes(A, 0..1))).log_fault.unwrap();
+        assert!(fault.contains("cannot write the log") && fault.contains("check the disk"), "{fault}");
+        rig.disk.clear_faults();
+        rig.run(appends(A, 9..10));
+        let mut rig = rig.crash();
+        assert_eq!(rig.all_of_a(), [1, 2, 9]);
+        assert_eq!(rig.disk.paths("damaged").len(), 0);
+    }
+}
+
+#[test]
+fn a_failed_spill_hands_its_entries_back() {
+    let mut rig = Rig::new();
+    rig.run(appends(A, 0..10));
+    rig.disk.fail(Call::Write, ".seg", 1);
+    let batch = rig.attempt([spill(A, 0..10), Op::Load { queue: A, first_seq: 0 }]);
+    assert!(batch.spill_fault.is_some() && batch.log_fault.is_none());
+    assert_eq!((batch.loaded.len(), seqs(&batch.loaded[0].entries)), (1, (0..10).collect()));
+    assert_eq!(rig.disk.paths(".seg").len(), 0);
+    rig.run(removes(A, 0..8));
+    assert_eq!(rig.crash().all_of_a(), [8, 9]);
+}
+
+#[test]
+fn pages_whose_sync_failed_are_written_again() {
+    for seed in 0..8 {
+        let mut rig = Rig::start(FakeDisk::new(seed));
+        rig.disk.fail(Call::Sync, ".seg", 2);
+        rig.backlog(A, 0..30);
+        assert_eq!(rig.crash().all_of_a(), (0..300).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_page_that_cannot_be_read_comes_back_at_the_next_start() {
+    for committed in [false, true] {
+        let mut rig = Rig::new();
+        rig.backlog(A, 0..1);
+        let mut rig = if committed { rig.restart() } else { rig };
+        rig.disk.fail(Call::Read, ".seg", 1);
+        assert_eq!(rig.load(A, 0), []);
+        rig.flow(B, 0..300);
+        rig.idle();
+        assert_eq!(rig.restart().all_of_a().len(), 10);
+    }
+}
+
+#[test]
+fn definitions_that_failed_do_not_take_effect() {
+    for call in [Call::Write, Call::Sync] {
+        let mut rig = Rig::new();
+        rig.run([define("a", Some("1"))]);
+        rig.disk.fail(call, "redb", 1);
+        assert!(rig.attempt([define("a", None), define("b", Some("2"))]).definitions_fault.is_some());
+        rig.run([define("c", Some("3"))]);
+        let definitions = open(&rig.crash().stop()).unwrap().definitions().unwrap();
+        assert_eq!(definitions, [("a".into(), "1".into()), ("c".into(), "3".into())]);
+    }
+}
+
+#[test]
+fn a_tail_that_is_cut_or_padded_anywhere_is_no_damage() {
+    for (cut, padding) in (0..200).step_by(13).zip([0, 300].into_iter().cycle()) {
+        let mut rig = Rig::new();
+        rig.run(appends(A, 0..2));
+        let synced = rig.disk.used_bytes(".log");
+        rig.run(appends(A, 2..5));
+        rig.disk.kill();
+        let file = rig.disk.open(&rig.disk.paths(".log")[0]).unwrap();
+        file.truncate(synced + cut).and_then(|()| file.allocate(synced + cut + padding)).unwrap();
+        let mut rig = Rig::start(rig.disk);
+        let whole = cut / u64::from(record::entry_bytes(&entry(2)));
+        assert_eq!(rig.all_of_a(), (0..2 + whole).collect::<Vec<_>>());
+        assert_eq!(rig.disk.paths("damaged").len(), 0);
+    }
+}
+
+#[test]
+fn a_flipped_bit_in_the_log_costs_one_message_and_the_file_is_kept() {
+    for victim in [0, 24, 49] {
+        let mut rig = Rig::new();
+        (0..5).for_each(|n| drop(rig.run(appends(A, n * 10..n * 10 + 10))));
+        rig.disk.kill();
+        let (path, at) = find_body(&rig.disk, ".log", victim);
+        flip(&rig.disk, &path, at);
+        let damaged = contents(&rig.disk, &path);
+        let mut rig = Rig::start(rig.disk).restart();
+        assert_eq!(rig.all_of_a(), (0..50).filter(|seq| *seq != victim).collect::<Vec<_>>());
+        rig.flow(B, 0..200);
+        assert_eq!(contents(&rig.disk, &rig.disk.paths("damaged")[0]), damaged);
+    }
+}
+
+#[test]
+fn a_flipped_bit_anywhere_in_the_log_costs_at_most_its_batch() {
+    for at in (0..500).step_by(7) {
+        let mut rig = Rig::new();
+        (0..3).for_each(|n| drop(rig.run(appends(A, n * 2..n * 2 + 2))));
+        let disk = rig.stop();
+        flip(&disk, &disk.paths(".log")[0], at);
+        let mut rig = Rig::start(disk);
+        assert!(rig.all_of_a().len() >= 4 && rig.disk.paths("damaged").len() == 1, "byte {at}");
+    }
+}
+
+#[test]
+fn a_log_file_that_is_all_noise_or_has_lost_its_end_is_kept() {
+    for (file, from, survivors) in [(0, 0, 10), (0, 1100, 20), (1, 0, 30)] {
+        let mut rig = Rig::new();
+        rig.run(appends(A, 0..30));
+        rig.run(appends(A, 30..40));
+        let disk = rig.stop();
+        let path = &disk.paths(".log")[file];
+        overwrite(&disk, path, from, &vec![0xa5; contents(&disk, path).len() - from]);
+        let mut rig = Rig::start(disk);
+        assert_eq!((rig.all_of_a().len(), rig.disk.paths("damaged").len()), (survivors, 1));
+    }
+}
+
+#[test]
+fn a_flipped_bit_in_a_page_costs_one_message_and_the_segment_is_kept() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..1);
+    let mut rig = rig.restart();
+    let (path, at) = find_body(&rig.disk, ".seg", 4);
+    flip(&rig.disk, &path, at);
+    assert_eq!(rig.all_of_a(), [0, 1, 2, 3, 5, 6, 7, 8, 9]);
+    rig.run(removes(A, 0..10));
+    rig.idle();
+    assert_eq!((rig.disk.paths("segments").len(), rig.disk.paths("damaged").len()), (0, 1));
+}
+
+#[test]
+fn a_segment_is_kept_when_the_record_that_named_it_is_damaged() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..1);
+    let disk = rig.restart().stop();
+    flip(&disk, &disk.paths(".log")[0], record::MARK_BYTES + 20);
+    let page = contents(&disk, &disk.paths(".seg")[0]);
+    let rig = Rig::start(disk);
+    assert_eq!(contents(&rig.disk, &rig.disk.paths(".seg")[0]), page);
+    assert_eq!(rig.disk.paths("damaged").len(), 2);
+}
+
+#[test]
+fn a_missing_segment_costs_only_its_own_messages() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..6);
+    let disk = rig.stop();
+    disk.remove(&disk.paths(".seg")[0]).unwrap();
+    assert_eq!(Rig::start(disk).all_of_a(), (30..60).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_second_process_is_refused_until_the_first_is_gone() {
+    let rig = Rig::new();
+    assert!(refusal(&rig.disk).contains("another process is using"));
+    assert_eq!(open(&rig.stop()).unwrap().epoch(), 2);
+}
+
+#[test]
+fn a_format_from_the_future_is_refused_untouched() {
+    let disk = Rig::new().stop();
+    overwrite(&disk, Path::new("/data/format"), 0, b"leveret storage format 2\n");
+    let written = disk.written_bytes();
+    assert!(refusal(&disk).contains("run the newer version"));
+    assert_eq!(disk.written_bytes(), written);
+}
+
+#[test]
+fn an_intact_record_of_an_unknown_kind_is_refused() {
+    let mut rig = Rig::new();
+    rig.run(appends(A, 0..1));
+    let disk = rig.stop();
+    let path = &disk.paths(".log")[0];
+    let name = LogName::parse(path.file_name().unwrap().to_str().unwrap()).unwrap();
+    let mut hasher = crc32fast::Hasher::new_with_initial(name.seed());
+    let unknown = [0, 0, 0, 1, 200];
+    hasher.update(&unknown);
+    overwrite(&disk, path, contents(&disk, path).len(), &[&hasher.finalize().to_be_bytes()[..], &unknown].concat());
+    assert!(refusal(&disk).contains("run the newer version"));
+}
+
+#[test]
+fn messages_are_not_dropped_for_want_of_their_definitions() {
+    let harms: [fn(&FakeDisk, &Path); 3] = [
+        |disk, path| disk.remove(path).unwrap(),
+        |disk, path| drop(disk.create(path)),
+        |disk, path| overwrite(disk, path, 0, &[0xa5; 600]),
+    ];
+    for harm in harms {
+        for file in ["/data/definitions.redb", "/data/format"] {
+            let mut rig = Rig::new();
+            rig.backlog(A, 0..1);
+            let disk = rig.stop();
+            harm(&disk, Path::new(file));
+            let paths = disk.paths("");
+            let refusal = refusal(&disk);
+            assert!(refusal.contains(file) && refusal.contains("restore the data directory"), "{refusal}");
+            assert_eq!(disk.paths(""), paths);
+        }
+    }
+}
+
+#[test]
+fn a_flipped_bit_in_a_definition_is_refused() {
+    let mut rig = Rig::new();
+    rig.run([define("a", Some(&body(0)))]);
+    let disk = rig.stop();
+    let (path, at) = find_body(&disk, "redb", 0);
+    flip(&disk, &path, at);
+    assert!(refusal(&disk).contains("restore the data directory"));
+}

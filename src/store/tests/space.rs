@@ -1,0 +1,108 @@
+//! Disk space comes back unaided, and a full disk can be emptied.
+
+use super::*;
+
+/// The file in use and two spares, each of which may overshoot by a batch.
+const IDLE_LOG_BYTES: u64 = 5 * FILE_BYTES;
+
+#[test]
+fn a_flow_that_is_never_idle_keeps_the_log_small_past_an_old_message() {
+    let mut rig = Rig::new();
+    rig.run(appends(A, 0..1));
+    for first in (0..5000).step_by(100) {
+        rig.flow(B, first..first + 100);
+        assert!(rig.disk.used_bytes(".log") < 12 * FILE_BYTES);
+    }
+    rig.idle();
+    assert!(rig.disk.used_bytes(".log") < IDLE_LOG_BYTES);
+    assert_eq!(rig.crash().all_of_a(), [0]);
+}
+
+#[test]
+fn a_purge_or_a_delete_frees_the_segments() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..50);
+    rig.backlog(B, 0..50);
+    rig.run((0..50).map(|page| Op::DropPage { queue: A, first_seq: page * 10 }).chain([Op::DropQueue { queue: B }]));
+    rig.idle();
+    assert_eq!(rig.disk.used_bytes(".seg"), 0);
+    assert!(rig.disk.used_bytes(".log") < IDLE_LOG_BYTES);
+    let mut rig = rig.crash();
+    assert_eq!((rig.all_of_a().len(), rig.b.pages.len(), rig.b.entries.len()), (0, 0, 0));
+}
+
+#[test]
+fn one_unacknowledged_message_does_not_keep_its_segment() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..3);
+    let mut rig = rig.restart();
+    assert_eq!(rig.all_of_a().len(), 30);
+    rig.run(removes(A, 1..30));
+    rig.idle();
+    assert_eq!(rig.disk.used_bytes(".seg"), 0);
+    assert_eq!(rig.crash().all_of_a(), [0]);
+}
+
+/// Publishes until the disk is full. Returns the first number that was not confirmed.
+fn fill(rig: &mut Rig, from: u64) -> u64 {
+    rig.disk.leave_free(1000);
+    let refusal = |first| Some((first, rig.attempt(appends(A, first..first + 10)).log_fault?));
+    let (first, fault) = (from..).step_by(10).find_map(refusal).unwrap();
+    assert!(fault.contains("free some"), "{fault}");
+    first
+}
+
+#[test]
+fn a_full_disk_refuses_what_is_new_and_resumes_by_itself() {
+    let mut rig = Rig::new();
+    let refused = fill(&mut rig, 0);
+    let batch = rig.attempt(appends(B, 0..1).chain([define("new", Some(""))]));
+    assert!(batch.log_fault.is_some() && batch.definitions_fault.is_some());
+    assert_eq!(rig.disk.used_bytes("reserve"), 0);
+
+    rig.disk.leave_free(1 << 20);
+    rig.run(appends(A, 9000..9001).chain([define("new", Some(""))]));
+    assert_eq!(rig.disk.used_bytes("reserve"), Sizes::TINY.reserve_bytes);
+    assert_eq!(rig.crash().all_of_a(), (0..refused).chain([9000]).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_full_disk_can_be_emptied_through_the_store() {
+    let mut rig = Rig::new();
+    rig.run([define("b", Some(""))]);
+    rig.backlog(B, 0..40);
+    let refused = fill(&mut rig, 0);
+    rig.run(removes(A, 1..refused + 10));
+    assert_eq!(rig.load(B, 0).len(), 10);
+    rig.run([Op::DropPage { queue: B, first_seq: 10 }]);
+    rig.run([define("b", None), Op::DropQueue { queue: B }]);
+    rig.idle();
+    rig.run(appends(A, 9000..9001));
+    assert_eq!(rig.crash().all_of_a(), [0, 9000]);
+}
+
+#[test]
+fn a_start_on_a_full_disk_works_even_if_the_live_messages_outweigh_the_reserve() {
+    let mut rig = Rig::new();
+    (0..50).for_each(|n| drop(rig.run(appends(A, n * 10..n * 10 + 10))));
+    rig.disk.leave_free(0);
+    let mut rig = rig.crash();
+    assert_eq!(rig.all_of_a().len(), 500);
+    rig.run(removes(A, 0..250));
+
+    let mut rig = rig.crash();
+    assert_eq!(rig.all_of_a(), (250..500).collect::<Vec<_>>());
+    rig.run(removes(A, 250..499));
+    rig.idle();
+    rig.run(appends(A, 9000..9001));
+    assert_eq!(rig.crash().all_of_a(), [499, 9000]);
+}
+
+#[test]
+fn a_start_needs_no_space_at_all() {
+    let mut rig = Rig::new();
+    let refused = fill(&mut rig, 0);
+    let disk = rig.stop();
+    disk.leave_free(0);
+    assert_eq!(Rig::start(disk).all_of_a(), (0..refused).collect::<Vec<_>>());
+}
