@@ -83,7 +83,7 @@ pub struct Flags {
     /// have consumers answer each message, and measure the round trip
     #[argh(switch)]
     pub request_reply: bool,
-    /// most deliveries on their way at once (default: 4 MiB of them; one per producer for --request-reply at no rate)
+    /// most deliveries on their way at once (default: 2 MiB of them; one per producer for --request-reply at no rate)
     #[argh(option)]
     pub in_flight: Option<u64>,
     /// seconds without progress after which missing messages count as lost (default 10)

@@ -11,7 +11,7 @@ pub const SECOND: u64 = 1_000_000_000;
 pub const NEVER: u64 = u64::MAX;
 
 /// Enough to keep any broker busy, and little enough for a slow one to drain soon after the run.
-const IN_FLIGHT_BYTES: usize = 4 << 20;
+const IN_FLIGHT_BYTES: usize = 2 << 20;
 /// About what the frames add to a body.
 const FRAMING_BYTES: usize = 80;
 const SIZE_MAX: usize = 1 << 30;
