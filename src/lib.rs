@@ -2,6 +2,9 @@
 
 #[doc(hidden)]
 pub mod amqp;
+pub mod broker;
+pub mod catalog;
+pub mod collections;
 pub mod message;
 pub mod queue;
 pub mod routing;

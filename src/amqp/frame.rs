@@ -82,8 +82,19 @@ impl<'a> Frame<'a> {
 /// Starts a frame. The caller adds `size` bytes of payload and [`END`].
 #[inline]
 pub fn write_prefix(out: &mut Vec<u8>, kind: Kind, channel: u16, size: usize) {
+    out.extend_from_slice(&prefix(kind, channel, size));
+}
+
+#[inline]
+pub fn prefix(kind: Kind, channel: u16, size: usize) -> [u8; PREFIX_LEN] {
     let ([c0, c1], [s0, s1, s2, s3]) = (channel.to_be_bytes(), (size as u32).to_be_bytes());
-    out.extend_from_slice(&[kind as u8, c0, c1, s0, s1, s2, s3]);
+    [kind as u8, c0, c1, s0, s1, s2, s3]
+}
+
+/// How many more bytes it takes to know or to complete the frame that starts with `bytes`.
+pub fn missing(bytes: &[u8]) -> usize {
+    let whole = |&[_, _, _, size @ ..]: &[u8; PREFIX_LEN]| (u32::from_be_bytes(size) as usize).saturating_add(OVERHEAD);
+    bytes.first_chunk().map_or(PREFIX_LEN, whole).saturating_sub(bytes.len())
 }
 
 /// The payload of a header frame.

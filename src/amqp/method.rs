@@ -83,6 +83,15 @@ macro_rules! methods {
 
             impl $(<$life>)? $name $(<$life>)? {
                 pub const ID: MethodId = ($class, $method);
+
+                /// Decodes a payload whose id is known to be this method's.
+                #[inline]
+                pub fn parse(payload: &$($life)? [u8]) -> Result<Self, Malformed> {
+                    let (mut reader, _bits) = (Reader::new(payload), &mut Bits::default());
+                    reader.u32()?;
+                    let method = Self { $($field: Field::read(&mut reader, _bits)?),* };
+                    reader.finish().map(|()| method)
+                }
             }
 
             impl $(<$life>)? Encode for $name $(<$life>)? {
@@ -107,12 +116,11 @@ macro_rules! methods {
             /// Decodes the payload of a method frame.
             #[inline]
             pub fn parse(payload: &'a [u8]) -> Result<Self, Malformed> {
-                let (mut reader, bits) = (Reader::new(payload), &mut Bits::default());
-                let method = match (reader.u16()?, reader.u16()?) {
-                    $(($class, $method) => Self::$name($name { $($field: Field::read(&mut reader, bits)?),* }),)*
-                    (class, method) => return Err(Malformed::UnknownMethod(class, method)),
-                };
-                reader.finish().map(|()| method)
+                let mut reader = Reader::new(payload);
+                match (reader.u16()?, reader.u16()?) {
+                    $(($class, $method) => $name::parse(payload).map(Self::$name),)*
+                    (class, method) => Err(Malformed::UnknownMethod(class, method)),
+                }
             }
 
             pub fn id(&self) -> MethodId {

@@ -51,6 +51,11 @@ impl Kind {
         }
     }
 
+    /// Whether the keys of the `CC` and `BCC` headers count beside the routing key.
+    pub fn reads_every_key(self) -> bool {
+        matches!(self, Self::Direct | Self::Topic)
+    }
+
     /// Checks the exchange arguments that this type reads. An error names the argument and what was expected.
     pub fn check_arguments(self, arguments: Table<'_>) -> Result<(), String> {
         match self {

@@ -1,0 +1,111 @@
+//! The requests that a queue answers. They wait while its counts or its order are not final.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+use super::{Effects, Host};
+use crate::amqp::ReplyCode;
+use crate::broker::core::Core;
+use crate::broker::journal::Pending;
+use crate::broker::mail::{Answer, Asker, ChannelId, Keeper, Recipient, Request, Waiter};
+use crate::broker::meters::Event;
+use crate::catalog::{Command, Definition, Destination};
+
+impl Host {
+    /// Answers the first request if it can. Returns whether it did.
+    pub(super) fn serve_next(&mut self, core: &mut Core) -> bool {
+        if self.is_doomed || !self.queue.is_settled() {
+            return false;
+        }
+        let Some((asker, request)) = self.requests.pop_front() else { return false };
+        let channel = if let Asker::Channel(channel) = asker { channel } else { ChannelId::default() };
+        let answer = match request {
+            Request::Count => {
+                self.queue.touch(core.now);
+                Answer::Counts { messages: self.queue.ready().count, consumers: self.queue.consumer_count() }
+            }
+            Request::Get(keeper) => {
+                let keeper = match keeper {
+                    Keeper::New(holder) if self.queue.ready().count > 0 => {
+                        Keeper::Existing(self.queue.add_getter(Recipient { channel, holder }))
+                    }
+                    other => other,
+                };
+                let Poll::Ready(answer) = self.get(keeper, core) else { return self.defer(asker, Request::Get(keeper)) };
+                answer
+            }
+            Request::Consume(holder, terms) => match self.queue.consume(Recipient { channel, holder }, *terms) {
+                Some(key) => {
+                    self.has_had_consumer = true;
+                    self.site.definition.consumers.store(self.queue.consumer_count(), Relaxed);
+                    Answer::Consuming(key)
+                }
+                None => Answer::Refused(ReplyCode::AccessRefused.because(format!("{} in exclusive use", self.site.definition))),
+            },
+            Request::Cancel(holder) => {
+                self.queue.cancel(holder, core.now);
+                if self.consumer_left(core) {
+                    return self.doom(asker, Answer::Done, core);
+                }
+                Answer::Done
+            }
+            Request::Purge => {
+                let Poll::Ready(count) = self.queue.purge() else { return self.defer(asker, request) };
+                self.defer(asker, Request::Purging(count));
+                return true;
+            }
+            Request::Purging(_) if self.queue.is_purging() => return self.defer(asker, request),
+            Request::Purging(count) if count > 0 && self.site.definition.is_stored() => {
+                core.journal.wait(Pending::Answer(asker, Answer::Removed(count)));
+                return true;
+            }
+            Request::Purging(count) => Answer::Removed(count),
+            Request::Delete { if_unused, if_empty } => {
+                let (count, queue) = (self.queue.ready().count + self.queue.delayed().count, &self.site.definition);
+                if if_unused && self.queue.consumer_count() > 0 {
+                    Answer::Refused(ReplyCode::PreconditionFailed.because(format!("{queue} in use")))
+                } else if if_empty && count > 0 {
+                    Answer::Refused(ReplyCode::PreconditionFailed.because(format!("{queue} not empty")))
+                } else {
+                    return self.doom(asker, Answer::Removed(count), core);
+                }
+            }
+        };
+        core.post.answer(asker, answer);
+        true
+    }
+
+    fn defer(&mut self, asker: Asker, request: Request) -> bool {
+        self.requests.push_front((asker, request));
+        false
+    }
+
+    fn get(&mut self, keeper: Keeper, core: &mut Core) -> Poll<Answer> {
+        let holder = if let Keeper::Existing(holder) = keeper { Some(holder) } else { None };
+        let (now, mut effects) = (core.now, Effects { site: &mut self.site, core });
+        let Some((delivery, waited)) = std::task::ready!(self.queue.get(holder, now, &mut effects)) else {
+            effects.site.traffic.add(Event::GotNothing, 1);
+            self.queue.drop_if_idle(holder.unwrap_or_default());
+            return Poll::Ready(Answer::Empty);
+        };
+        effects.count_delivery(if holder.is_some() { Event::Got } else { Event::GotNoAck }, &delivery, waited);
+        let remaining = self.queue.ready().count.try_into().unwrap_or(u32::MAX);
+        Poll::Ready(Answer::Got { holder: holder.unwrap_or_default(), delivery, remaining })
+    }
+
+    /// Returns whether the queue should now delete itself.
+    pub(super) fn consumer_left(&mut self, core: &Core) -> bool {
+        let (definition, consumers) = (&self.site.definition, self.queue.consumer_count());
+        definition.consumers.store(consumers, Relaxed);
+        definition.flags.auto_delete && self.has_had_consumer && consumers == 0 && !self.is_doomed && !core.is_stopping
+    }
+
+    /// Asks the registry to delete the queue. Until it has, requests wait, and then they find it gone.
+    pub(super) fn doom(&mut self, asker: Asker, answer: Answer, core: &mut Core) -> bool {
+        self.is_doomed = true;
+        let doomed = Some(Destination { key: self.site.key, reactor: core.post.reactor });
+        let command = Command::Delete(Definition::Queue(self.site.definition.clone()));
+        core.define_for(command, Waiter { asker, answer: Some(answer), doomed });
+        true
+    }
+}

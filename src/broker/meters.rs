@@ -1,0 +1,238 @@
+//! Counters and histograms, cheap enough to be always on.
+
+use std::collections::VecDeque;
+use std::ops::{AddAssign, Index};
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+
+use crate::amqp::Name;
+use crate::collections::Key;
+use crate::message::Envelope;
+use crate::time::Time;
+
+/// The upper bounds of RabbitMQ's histogram of message sizes.
+pub const SIZE_BOUNDS: [usize; 8] = [100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000];
+/// How many histograms a reactor lends to its queues. Beyond that, a queue's times go unrecorded.
+const LENT_MAX: usize = 8192;
+const DROPS_KEPT: usize = 256;
+
+/// Something that happens to a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Published,
+    /// Published on a channel in confirm mode.
+    PublishedToConfirm,
+    Confirmed,
+    /// Counted once for each queue reached.
+    Routed,
+    ReturnedUnroutable,
+    DroppedUnroutable,
+    Delivered,
+    DeliveredNoAck,
+    Got,
+    GotNoAck,
+    GotNothing,
+    Redelivered,
+    Acknowledged,
+    DeadLettered,
+    /// It died, and no queue took it as a dead letter.
+    Discarded,
+}
+
+/// How often each [`Event`] has happened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic([u64; Event::Discarded as usize + 1]);
+
+impl Traffic {
+    #[inline]
+    pub fn add(&mut self, event: Event, count: u64) {
+        self.0[event as usize] += count;
+    }
+}
+
+impl Index<Event> for Traffic {
+    type Output = u64;
+
+    fn index(&self, event: Event) -> &u64 {
+        &self.0[event as usize]
+    }
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own += other);
+    }
+}
+
+/// A histogram of nanoseconds, up to about a day.
+pub fn histogram(significant_digits: u8) -> Histogram<u64> {
+    Histogram::new_with_bounds(64, 1 << 46, significant_digits).expect("the bounds are valid")
+}
+
+/// The histograms that queues borrow while they have traffic.
+#[derive(Default)]
+pub struct HistogramPool {
+    spare: Vec<Box<Histogram<u64>>>,
+    lent: usize,
+}
+
+/// Records one of a queue's times. All of one turn's times tend to be equal, so they are counted before they are filed.
+#[derive(Default)]
+pub struct Recorder {
+    nanos: u64,
+    repeats: u64,
+    histogram: Option<Box<Histogram<u64>>>,
+}
+
+impl Recorder {
+    #[inline]
+    pub fn record(&mut self, time: Duration, pool: &mut HistogramPool) {
+        let nanos = time.as_nanos() as u64;
+        if nanos != self.nanos {
+            self.file(pool);
+            self.nanos = nanos;
+        }
+        self.repeats += 1;
+    }
+
+    fn file(&mut self, pool: &mut HistogramPool) {
+        if self.histogram.is_none() && self.repeats > 0 && pool.lent < LENT_MAX {
+            pool.lent += 1;
+            self.histogram = Some(pool.spare.pop().unwrap_or_else(|| Box::new(histogram(1))));
+        }
+        if let Some(histogram) = self.histogram.as_mut().filter(|_| self.repeats > 0) {
+            histogram.saturating_record_n(self.nanos, self.repeats);
+        }
+        self.repeats = 0;
+    }
+
+    #[inline]
+    pub fn has_histogram(&self) -> bool {
+        self.histogram.is_some()
+    }
+
+    /// Forgets all, and gives the histogram back.
+    pub fn reset(&mut self, pool: &mut HistogramPool) {
+        self.repeats = 0;
+        if let Some(mut histogram) = self.histogram.take() {
+            pool.lent -= 1;
+            if pool.spare.len() < 64 {
+                histogram.reset();
+                pool.spare.push(histogram);
+            }
+        }
+    }
+
+    /// Everything since the queue was last idle, if there has been anything.
+    pub fn snapshot(&self) -> Option<Histogram<u64>> {
+        let fresh = || (self.repeats > 0).then(|| histogram(1));
+        let mut snapshot = self.histogram.as_deref().cloned().or_else(fresh)?;
+        if self.repeats > 0 {
+            snapshot.saturating_record_n(self.nanos, self.repeats);
+        }
+        Some(snapshot)
+    }
+}
+
+/// A message that went nowhere.
+#[derive(Clone, Debug, Default)]
+pub struct Dropped {
+    pub time: Time,
+    pub vhost: Key,
+    pub reason: &'static str,
+    pub exchange: Vec<u8>,
+    pub routing_key: Vec<u8>,
+    /// The queue that it died in.
+    pub queue: Option<Name>,
+    /// The user and the connection that published it, if it never reached a queue. Otherwise its `user-id` or `app-id`.
+    pub sender: Vec<u8>,
+}
+
+/// How often things have come and gone on this reactor.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Churn {
+    pub connections_opened: u64,
+    pub connections_closed: u64,
+    pub channels_opened: u64,
+    pub channels_closed: u64,
+    pub queues_declared: u64,
+    pub queues_created: u64,
+    pub queues_deleted: u64,
+}
+
+/// A turn that ran long.
+#[derive(Clone, Copy, Debug)]
+pub struct LongTurn {
+    pub time: Time,
+    pub length: Duration,
+    /// How much of it the reactor spent computing. It was descheduled for the rest.
+    pub cpu: Duration,
+    /// What took the most of it.
+    pub activity: &'static str,
+}
+
+pub struct Meters {
+    /// By the index of the vhost's key.
+    pub vhosts: Vec<Traffic>,
+    /// Of the vhosts that have been deleted.
+    pub retired: Traffic,
+    pub churn: Churn,
+    /// How many published bodies fell under each of [`SIZE_BOUNDS`] and no lower one, and how many under none.
+    pub sizes: [u64; SIZE_BOUNDS.len() + 1],
+    pub size_sum: u64,
+    /// Oldest first.
+    pub drops: VecDeque<Dropped>,
+    pub pool: HistogramPool,
+
+    /// The reactor fills in the rest.
+    pub turns: Histogram<u64>,
+    /// From waking with input to having written what came of it.
+    pub socket_to_socket: Histogram<u64>,
+    pub syncs: Histogram<u64>,
+    pub busy: Duration,
+    /// Oldest first.
+    pub long_turns: VecDeque<LongTurn>,
+}
+
+impl Default for Meters {
+    fn default() -> Self {
+        Self {
+            vhosts: Vec::new(),
+            retired: Traffic::default(),
+            churn: Churn::default(),
+            sizes: Default::default(),
+            size_sum: 0,
+            drops: VecDeque::new(),
+            pool: HistogramPool::default(),
+            turns: histogram(2),
+            socket_to_socket: histogram(2),
+            syncs: histogram(2),
+            busy: Duration::ZERO,
+            long_turns: VecDeque::new(),
+        }
+    }
+}
+
+impl Meters {
+    #[inline]
+    pub fn count(&mut self, vhost: Key, event: Event, count: u64) {
+        self.vhosts.get_mut(vhost.index as usize).unwrap_or(&mut self.retired).add(event, count);
+    }
+
+    #[inline]
+    pub fn count_size(&mut self, size: usize) {
+        self.sizes[SIZE_BOUNDS.iter().position(|bound| size <= *bound).unwrap_or(SIZE_BOUNDS.len())] += 1;
+        self.size_sum += size as u64;
+    }
+
+    /// Notes a drop, in the memory of the oldest. The caller fills in the queue or the sender.
+    pub fn note_drop(&mut self, time: Time, vhost: Key, reason: &'static str, envelope: Envelope<'_>) -> &mut Dropped {
+        let oldest = if self.drops.len() < DROPS_KEPT { None } else { self.drops.pop_front() };
+        let mut dropped = Dropped { time, vhost, reason, queue: None, ..oldest.unwrap_or_default() };
+        envelope.exchange.clone_into(&mut dropped.exchange);
+        envelope.routing_key.clone_into(&mut dropped.routing_key);
+        dropped.sender.clear();
+        self.drops.push_back_mut(dropped)
+    }
+}

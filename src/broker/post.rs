@@ -1,0 +1,95 @@
+//! Mail on its way out: to this reactor, or to wait for room in another's ring.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::mail::{Answer, Asker, ChannelId, ConnectionId, Mail, News, Origin, Receipt};
+
+/// An outbox longer than one turn can fill means that its reactor is not keeping up.
+const CONGESTED: usize = 8192;
+
+#[derive(Default)]
+struct Outbox {
+    mail: VecDeque<Mail>,
+    /// The last catalog version that its reactor was told of.
+    version: u64,
+}
+
+pub struct Post {
+    pub reactor: u16,
+    pub local: VecDeque<Mail>,
+    /// Local mail that waits for the next turn.
+    pub later: VecDeque<Mail>,
+    outboxes: Vec<Outbox>,
+    /// The version of this reactor's catalog.
+    pub version: u64,
+    /// The connections that have left the reactor of their birth.
+    pub moved: HashMap<ConnectionId, u16>,
+}
+
+impl Post {
+    pub fn new(reactor: u16, reactors: u16) -> Self {
+        let outboxes = (0..reactors).map(|_| Outbox::default()).collect();
+        Self { reactor, local: VecDeque::new(), later: VecDeque::new(), outboxes, version: 0, moved: HashMap::default() }
+    }
+
+    pub fn reactors(&self) -> u16 {
+        self.outboxes.len() as u16
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, reactor: u16, mail: Mail) {
+        if reactor == self.reactor { self.local.push_back(mail) } else { self.send_away(reactor, mail) }
+    }
+
+    fn send_away(&mut self, reactor: u16, mail: Mail) {
+        // A made-up reply address can name a reactor that does not exist.
+        let Some(outbox) = self.outboxes.get_mut(usize::from(reactor)) else { return };
+        if outbox.version != self.version {
+            outbox.version = self.version;
+            outbox.mail.push_back(Mail::Version(self.version));
+        }
+        outbox.mail.push_back(mail);
+    }
+
+    pub fn broadcast(&mut self, mail: impl Fn() -> Mail) {
+        (0..self.reactors()).for_each(|reactor| self.send(reactor, mail()));
+    }
+
+    #[inline]
+    pub fn whereabouts(&self, connection: ConnectionId) -> u16 {
+        if self.moved.is_empty() { connection.birth } else { self.moved.get(&connection).copied().unwrap_or(connection.birth) }
+    }
+
+    #[inline(always)]
+    pub fn tell(&mut self, channel: ChannelId, news: News) {
+        self.send(self.whereabouts(channel.connection()), Mail::News(channel, news));
+    }
+
+    pub fn answer(&mut self, asker: Asker, answer: Answer) {
+        match asker {
+            Asker::Nobody => {}
+            Asker::Channel(channel) => self.tell(channel, News::Answer(answer)),
+            Asker::Callback(callback) => callback(answer),
+        }
+    }
+
+    #[inline]
+    pub fn receipt(&mut self, origin: Origin, receipt: Receipt) {
+        match origin {
+            Origin::Nobody | Origin::Channel(_, 0) => {}
+            Origin::Channel(channel, number) => self.tell(channel, News::Receipt(number, receipt)),
+            Origin::Handoff(reactor, key) => self.send(reactor, Mail::HandoffReceipt(key, receipt)),
+        }
+    }
+
+    pub fn outbox(&mut self, reactor: u16) -> &mut VecDeque<Mail> {
+        &mut self.outboxes[usize::from(reactor)].mail
+    }
+
+    #[inline]
+    pub fn is_congested(&self, reactor: u16) -> bool {
+        self.outboxes[usize::from(reactor)].mail.len() > CONGESTED
+    }
+}

@@ -1,0 +1,154 @@
+//! The few cases in which the broker reads or changes a message's properties.
+
+use crate::amqp::{Exception, Properties, Put, ReplyCode, Table, TableBuilder, Value, text};
+use crate::catalog::delay_of;
+use crate::message::{Draft, Envelope, Message};
+use crate::queue::{DeadLetter, Death, MILLIS_MAX, Traits};
+use crate::time::Time;
+
+pub const MESSAGE_MAX: u64 = 128 << 20;
+
+/// Buffers that are used again, so that rewriting allocates nothing.
+#[derive(Default)]
+pub struct Scratch {
+    headers: TableBuilder,
+    death: TableBuilder,
+    properties: Vec<u8>,
+}
+
+/// What the queues need to know of these properties.
+#[inline]
+pub fn traits(properties: &Properties<'_>) -> Result<Traits, Exception> {
+    let mut traits = Traits::default();
+    (traits.priority, traits.persistent) = (properties.priority.unwrap_or(0), properties.is_persistent());
+    if let Some(expiration) = properties.expiration {
+        let millis = str::from_utf8(expiration).ok().and_then(|digits| digits.parse().ok());
+        traits.expire_after(millis.filter(|millis| *millis <= MILLIS_MAX as u64).ok_or_else(|| {
+            let expected = format!("expected milliseconds from 0 to {MILLIS_MAX}");
+            ReplyCode::PreconditionFailed.because(format!("invalid expiration '{}': {expected}", text(expiration)))
+        })?);
+    }
+    Ok(traits)
+}
+
+/// The routing keys in a `CC` or `BCC` header.
+fn keys_in<'a>(headers: Table<'a>, name: &str) -> impl Iterator<Item = &'a [u8]> + Clone + use<'a> {
+    let keys = headers.get(name).and_then(Value::as_array).unwrap_or_default();
+    keys.iter().filter_map(Value::as_str).filter(|key| key.len() <= 255)
+}
+
+/// Sets `more_keys` to the keys that a stored message is routed with, beside its routing key.
+pub fn more_keys(envelope: Envelope<'_>, more_keys: &mut Vec<u8>) {
+    envelope.hidden_keys.clone_into(more_keys);
+    keys_in(envelope.decode().headers.unwrap_or_default(), "CC").for_each(|key| more_keys.put_short_str(key));
+}
+
+impl Scratch {
+    /// Starts a published message, and sets `more_keys`. The `BCC` header is taken out, and a new `reply_to` put in.
+    #[inline]
+    pub fn draft(
+        &mut self,
+        mut envelope: Envelope<'_>,
+        properties: &Properties<'_>,
+        reply_to: Option<&[u8]>,
+        body_size: u64,
+        more_keys: &mut Vec<u8>,
+    ) -> Result<Draft, Exception> {
+        if body_size > MESSAGE_MAX {
+            let reason = format!("message size {body_size} is larger than max size {MESSAGE_MAX}");
+            return Err(ReplyCode::PreconditionFailed.because(reason));
+        }
+        more_keys.clear();
+        if properties.headers.is_none() && reply_to.is_none() {
+            return Ok(Draft::new(envelope, body_size as usize));
+        }
+        let (headers, mut has_bcc) = (properties.headers.unwrap_or_default(), false);
+        for (name, value) in headers.iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
+            has_bcc |= name == b"BCC";
+            if value.as_array().is_none() {
+                let reason = format!("invalid message: header '{}' must be an array of strings, got {value}", text(name));
+                return Err(ReplyCode::PreconditionFailed.because(reason));
+            }
+            if more_keys.is_empty() {
+                keys_in(headers, "BCC").chain(keys_in(headers, "CC")).for_each(|key| more_keys.put_short_str(key));
+            }
+        }
+        if !has_bcc && reply_to.is_none() {
+            return Ok(Draft::new(envelope, body_size as usize));
+        }
+        self.headers.clear().copy(headers, |name| name != b"BCC");
+        self.properties.clear();
+        let (headers, reply_to) = (properties.headers.map(|_| self.headers.view()), reply_to.or(properties.reply_to));
+        Properties { headers, reply_to, ..*properties }.write(&mut self.properties);
+        let hidden_len = keys_in(properties.headers.unwrap_or_default(), "BCC").map(|key| key.len() + 1).sum();
+        envelope = Envelope { hidden_keys: &more_keys[..hidden_len], properties: &self.properties, ..envelope };
+        Ok(Draft::new(envelope, body_size as usize))
+    }
+
+    /// A message's properties with one integer header set.
+    pub fn with_header(&mut self, envelope: Envelope<'_>, name: &str, value: i64) -> &[u8] {
+        let properties = envelope.decode();
+        let others = properties.headers.unwrap_or_default();
+        self.headers.clear().copy(others, |other| other != name.as_bytes()).put(name, Value::Int(value));
+        self.properties.clear();
+        Properties { headers: Some(self.headers.view()), ..properties }.write(&mut self.properties);
+        &self.properties
+    }
+
+    /// A delayed message as it leaves its exchange: its delay is negated, so that it is not delayed again.
+    pub fn released(&mut self, message: &Message) -> Message {
+        let envelope = message.envelope();
+        let delay = delay_of(envelope.properties).unwrap_or(0).cast_signed();
+        Message::new(Envelope { properties: self.with_header(envelope, "x-delay", -delay), ..envelope }, message.body())
+    }
+
+    /// A message as a dead letter of `queue`, with its history brought up to date.
+    pub fn dead_letter(&mut self, message: &Message, queue: &[u8], death: Death, to: &DeadLetter, now: Time) -> Message {
+        let envelope = message.envelope();
+        let properties = envelope.decode();
+        let headers = properties.headers.unwrap_or_default();
+        let (queue, reason, exchange) = (Value::Str(queue), Value::from(death.name()), Value::Str(envelope.exchange));
+
+        let is_this = |entry: &Table<'_>| entry.get("queue") == Some(queue) && entry.get("reason") == Some(reason);
+        self.death.clear();
+        if let Some(earlier) = deaths(headers).find(is_this) {
+            let count = earlier.get("count").and_then(Value::as_int).unwrap_or(0);
+            self.death.put("count", Value::Int(count.saturating_add(1))).copy(earlier, |name| name != b"count");
+        } else {
+            let keys = std::iter::once(envelope.routing_key).chain(keys_in(headers, "CC"));
+            (self.death.put("count", Value::Int(1)).put("reason", reason).put("queue", queue))
+                .put("time", Value::Timestamp(now.unix_seconds()))
+                .put("exchange", exchange)
+                .put_array("routing-keys", keys.map(Value::Str));
+            if let Some(expiration) = properties.expiration {
+                self.death.put("original-expiration", Value::Str(expiration));
+            }
+        }
+
+        let history = std::iter::once(self.death.view()).chain(deaths(headers).filter(|entry| !is_this(entry)));
+        self.headers.clear().copy(headers, |name| name != b"x-death" && !name.starts_with(b"x-last-death-"));
+        self.headers.put_array("x-death", history.map(Value::Table));
+        if headers.get("x-first-death-reason").is_none() {
+            (self.headers.put("x-first-death-exchange", exchange).put("x-first-death-queue", queue))
+                .put("x-first-death-reason", reason);
+        }
+        self.headers.put("x-last-death-exchange", exchange).put("x-last-death-queue", queue).put("x-last-death-reason", reason);
+        self.properties.clear();
+        Properties { headers: Some(self.headers.view()), expiration: None, ..properties }.write(&mut self.properties);
+
+        let (routing_key, hidden_keys) =
+            to.routing_key.as_deref().map_or((envelope.routing_key, envelope.hidden_keys), |key| (key, &[]));
+        Message::new(Envelope { exchange: &to.exchange, routing_key, hidden_keys, properties: &self.properties }, message.body())
+    }
+}
+
+/// The entries of `x-death`, latest first.
+fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
+    headers.get("x-death").and_then(Value::as_array).unwrap_or_default().iter().filter_map(Value::as_table)
+}
+
+/// Whether a dead letter has died in `queue` before, and no consumer has rejected it since.
+pub fn is_cycle(headers: Table<'_>, queue: &[u8]) -> bool {
+    let mut automatic = deaths(headers).take_while(|entry| entry.get("reason") != Some(Death::Rejected.name().into()));
+    automatic.any(|entry| entry.get("queue") == Some(Value::Str(queue)))
+}

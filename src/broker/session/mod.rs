@@ -1,0 +1,312 @@
+//! One AMQP connection: its phases, its timers, and when it may read and write.
+
+mod buffers;
+mod closing;
+mod handshake;
+mod input;
+mod link;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::Duration;
+
+use self::buffers::Backlog;
+pub use self::buffers::{Buffers, Output};
+pub use self::input::malformed;
+pub use self::link::{Context, Link, OUTPUT_HIGH, Peer, Tls};
+use super::channel::Channel;
+use super::core::{Core, Timer};
+use super::mail::{ChannelId, ConnectionId, News};
+use crate::amqp::frame;
+use crate::amqp::method::{ConnectionBlocked, ConnectionUnblocked};
+use crate::catalog::Seat;
+use crate::time::Time;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Reading stops while this much is parked. Up to here, a blocked connection's acknowledgements get through.
+const PARKED_MAX: usize = 1 << 20;
+/// Reading stops while the client leaves this much of our replies unread.
+const REPLIES_MAX: usize = 16 << 20;
+/// A blocked client that has died is noticed only by writing to it.
+const BLOCKED_PROBE_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Greeting,
+    Starting,
+    Tuning,
+    Opening,
+    Running,
+    /// The client has closed or gone. What it sent before is being finished.
+    Draining,
+    /// We have sent a close.
+    Closing,
+    Finished,
+    TimedOut,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Teardown {
+    NotBegun,
+    /// Some channels have yet to get the answers that they wait for.
+    AwaitingChannels,
+    /// This many reactors have yet to say that they have let go.
+    Awaiting(u32),
+    Done,
+}
+
+/// What the driver should do with a connection's socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Read,
+    /// Do not read until the connection is touched again.
+    Wait,
+    /// The same, but this may last, so a hang-up behind the unread input counts at once.
+    Blocked,
+    /// All has been written: close the sending side, and read until the client closes too.
+    Finish,
+    Cut,
+}
+
+pub struct Session {
+    pub link: Link,
+    /// By number.
+    pub channels: Vec<Option<Box<Channel>>>,
+    serial: u32,
+    phase: Phase,
+    teardown: Teardown,
+    /// Its places under the limits of its vhost and its user.
+    seats: Option<[Seat; 2]>,
+
+    /// Input that is not a whole frame yet, or that the last turn had no time for.
+    stash: Backlog,
+    /// The frames that wait for their channels, and the channels that may be able to go on.
+    parked: BTreeMap<u16, Backlog>,
+    parked_len: usize,
+    unparked: Vec<u16>,
+    is_scheduled: bool,
+    is_blocked: bool,
+
+    last_read: Time,
+    last_write: Time,
+    /// When the handshake or the close has taken too long.
+    deadline: Time,
+    armed: Time,
+}
+
+impl Session {
+    pub fn new(id: ConnectionId, peer: Peer, token: usize, core: &mut Core) -> Self {
+        let mut session = Self {
+            link: Link::new(id, peer, token, handshake::HANDSHAKE_FRAME_MAX, core.now),
+            channels: Vec::new(),
+            serial: 0,
+            phase: Phase::Greeting,
+            teardown: Teardown::NotBegun,
+            seats: None,
+            stash: Backlog::default(),
+            parked: BTreeMap::new(),
+            parked_len: 0,
+            unparked: Vec::new(),
+            is_scheduled: false,
+            is_blocked: false,
+            last_read: core.now,
+            last_write: core.now,
+            deadline: core.now + HANDSHAKE_TIMEOUT,
+            armed: Time::NEVER,
+        };
+        session.arm(core);
+        session
+    }
+
+    /// Its state in RabbitMQ's words, while it is open.
+    pub fn state(&self) -> Option<&'static str> {
+        match self.phase {
+            Phase::Running if self.is_blocked => Some("blocked"),
+            Phase::Running if self.link.pauses > 0 => Some("flow"),
+            Phase::Running => Some("running"),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn channel(&self, number: u16) -> Option<&Channel> {
+        self.channels.get(usize::from(number))?.as_deref()
+    }
+
+    pub fn count_input(&mut self, len: usize, core: &Core) {
+        self.link.bytes_in += len as u64;
+        self.last_read = core.now;
+    }
+
+    #[inline]
+    pub fn hear(&mut self, id: ChannelId, news: News, core: &mut Core) {
+        if id.number == 0 {
+            return self.hear_own(news, core);
+        }
+        let channel = self.channels.get_mut(usize::from(id.number)).and_then(Option::as_mut);
+        let Some(channel) = channel.filter(|channel| channel.id.serial == id.serial) else { return news.bounce(&mut core.post) };
+        let was_waiting = channel.is_waiting();
+        if let Err((error, cause)) = channel.hear(news, &mut Context { link: &mut self.link, core }) {
+            self.fail_channel(id.number, &error, cause, core);
+        }
+        if was_waiting && self.channel(id.number).is_some_and(|channel| !channel.is_waiting()) {
+            self.review_channel(id.number, core);
+            if self.parked.contains_key(&id.number) {
+                self.unparked.push(id.number);
+                self.schedule(core);
+            }
+            self.wind_down(core);
+        }
+    }
+
+    fn hear_own(&mut self, news: News, core: &mut Core) {
+        match (news, &mut self.teardown) {
+            (News::Pause, _) => self.link.pauses += 1,
+            (News::Resume, _) => {
+                self.link.pauses = self.link.pauses.saturating_sub(1);
+                self.link.is_throttled &= self.link.pauses > 0;
+                self.reconsider(core);
+            }
+            (News::Close(reason), _) => self.fail(&reason, (0, 0), core),
+            (News::Fenced | News::Answer(_), Teardown::Awaiting(count)) => {
+                *count -= 1;
+                self.wind_down(core);
+            }
+            (news, _) => news.bounce(&mut core.post),
+        }
+    }
+
+    /// Removes a channel that has closed.
+    #[inline]
+    fn review_channel(&mut self, number: u16, core: &mut Core) {
+        if let Some(slot) = self.channels.get_mut(usize::from(number))
+            && slot.take_if(|channel| channel.is_closed()).is_some()
+        {
+            core.meters.churn.channels_closed += 1;
+        }
+    }
+
+    fn schedule(&mut self, core: &mut Core) {
+        if !mem::replace(&mut self.is_scheduled, true) {
+            core.resumable.push_back(self.link.id);
+        }
+    }
+
+    /// Takes its turn among the connections with frames to get on with.
+    pub fn resume(&mut self, core: &mut Core) {
+        self.is_scheduled = false;
+        self.reconsider(core);
+    }
+
+    /// Has the driver ask again whether to read. The time in which it did not is not held against the client.
+    fn reconsider(&mut self, core: &mut Core) {
+        self.last_read = core.now;
+        Context { link: &mut self.link, core }.touch();
+    }
+
+    #[cold]
+    fn block(&mut self, core: &mut Core) {
+        if !mem::replace(&mut self.is_blocked, true) {
+            core.blocked.insert(self.link.id);
+            if self.link.capabilities.blocked {
+                let reason = core.alarms.reason().as_bytes();
+                Context { link: &mut self.link, core }.send(0, ConnectionBlocked { reason });
+            }
+            self.arm(core);
+        }
+    }
+
+    pub fn unblock(&mut self, core: &mut Core) {
+        self.is_blocked = false;
+        if self.link.capabilities.blocked && self.phase <= Phase::Draining {
+            Context { link: &mut self.link, core }.send(0, ConnectionUnblocked {});
+        }
+        self.unparked = self.parked.keys().copied().collect();
+        self.schedule(core);
+    }
+
+    #[inline]
+    pub fn fate(&self) -> Fate {
+        match self.phase {
+            Phase::TimedOut => Fate::Cut,
+            Phase::Finished if self.link.output.is_empty() => Fate::Finish,
+            Phase::Finished => Fate::Read,
+            _ if self.is_blocked && self.parked_len >= PARKED_MAX => Fate::Blocked,
+            _ if self.is_scheduled || self.parked_len >= PARKED_MAX => Fate::Wait,
+            Phase::Running if self.link.pauses > 0 || self.link.replies_len > REPLIES_MAX => Fate::Wait,
+            _ => Fate::Read,
+        }
+    }
+
+    fn flush_confirms(&mut self, core: &mut Core) {
+        while let Some(number) = self.link.confirming.pop() {
+            if let Some(Some(channel)) = self.channels.get_mut(usize::from(number)) {
+                channel.flush_confirms(&mut Context { link: &mut self.link, core });
+            }
+        }
+    }
+
+    #[inline]
+    pub fn transmit(&mut self, write: impl FnOnce(&mut Output), core: &mut Core) -> Fate {
+        self.link.is_touched = true;
+        self.flush_confirms(core);
+        let before = self.link.output.len();
+        write(&mut self.link.output);
+        self.link.is_touched = false;
+        self.link.output.tidy(&mut core.buffers);
+        let after = self.link.output.len();
+        if after < before {
+            self.link.bytes_out += (before - after) as u64;
+            self.last_write = core.now;
+        }
+        self.link.replies_len = self.link.replies_len.min(after);
+        if after < OUTPUT_HIGH {
+            for (number, holder) in self.link.owing.drain(..) {
+                if let Some(Some(channel)) = self.channels.get_mut(usize::from(number)) {
+                    channel.grant_credit(holder, core);
+                }
+            }
+        }
+        self.fate()
+    }
+
+    /// How long we may go without writing.
+    fn quiet_max(&self) -> Option<Duration> {
+        let half = (self.link.heartbeat > 0).then(|| Duration::from_secs(self.link.heartbeat.into()) / 2);
+        let probe = self.is_blocked.then_some(BLOCKED_PROBE_INTERVAL);
+        half.into_iter().chain(probe).min().filter(|_| matches!(self.phase, Phase::Running | Phase::Draining))
+    }
+
+    /// When the client will have been silent for two heartbeats.
+    fn silence_deadline(&self) -> Time {
+        let is_watched = self.link.heartbeat > 0 && self.phase == Phase::Running;
+        if is_watched { self.last_read + 2 * Duration::from_secs(self.link.heartbeat.into()) } else { Time::NEVER }
+    }
+
+    fn arm(&mut self, core: &mut Core) {
+        let heartbeat = self.quiet_max().map_or(Time::NEVER, |quiet| self.last_write + quiet);
+        let deadline = self.deadline.min(heartbeat).min(self.silence_deadline());
+        core.timers.arm(Timer::Session(self.link.id), &mut self.armed, deadline);
+    }
+
+    pub fn on_timer(&mut self, core: &mut Core) {
+        self.armed = Time::NEVER;
+        if self.fate() != Fate::Read && self.link.replies_len <= REPLIES_MAX {
+            self.last_read = core.now;
+        }
+        if self.silence_deadline() <= core.now {
+            tracing::warn!(connection = self.link.name, heartbeat = self.link.heartbeat, "closing a connection: missed heartbeats");
+        }
+        if self.deadline.min(self.silence_deadline()) <= core.now {
+            self.deadline = Time::NEVER;
+            return self.enter(Phase::TimedOut, core);
+        }
+        if self.quiet_max().is_some_and(|quiet| self.last_write + quiet <= core.now) {
+            self.last_write = core.now;
+            if self.link.output.is_empty() {
+                frame::write_heartbeat(Context { link: &mut self.link, core }.out());
+            }
+        }
+        self.arm(core);
+    }
+}

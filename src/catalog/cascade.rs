@@ -1,0 +1,298 @@
+//! Commands, and all that follows from each, worked out one small step at a time.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use super::{
+    Binding, Catalog, Change, Definition, Exchange, Flags, Owner, Queue, User, Vhost, VhostRecord, shard_name,
+    shard_prefix,
+};
+use crate::amqp::{Exception, Name, OwnedTable, ReplyCode, Table};
+use crate::queue::{Locator, QueueId, QueueType};
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// Adds a definition. It replaces one of that name, but an exchange or a queue must instead be equivalent to it.
+    Put(Definition),
+    /// Removes the definition of that name, if there is one, and all that depends on it. A queue is named by its id.
+    Delete(Definition),
+    /// Like `Delete`, unless the exchange is the source of a binding.
+    DeleteUnused(Arc<Exchange>),
+    /// Deletes the exclusive queues of a connection.
+    Release(Owner),
+}
+
+pub(super) enum Step {
+    Run(Command),
+    /// Adds a shard's queue on a given reactor.
+    AddShard(Arc<Queue>, u16),
+    /// Gives an exchange the shards that its policy asks for.
+    Shard(Name, Name),
+    /// Does that for each exchange of a vhost after the named one.
+    ShardAll(Name, Name),
+}
+
+/// Chooses ids and reactors for new queues.
+pub(super) struct Placer {
+    pub next_id: u64,
+    /// How many queues each reactor has.
+    pub loads: Vec<usize>,
+    pub always_remote: bool,
+    pub random: fastrand::Rng,
+}
+
+impl Placer {
+    fn place(&mut self, queue: &Queue, locator: Locator, declarer: Option<u16>) -> Arc<Queue> {
+        let reactors = self.loads.len() as u16;
+        let reactor = match (locator, declarer) {
+            (_, Some(declarer)) if self.always_remote => (declarer + 1) % reactors,
+            (Locator::ClientLocal, Some(declarer)) => declarer,
+            (Locator::Random, _) => self.random.u16(..reactors),
+            _ => (0..reactors).min_by_key(|reactor| self.loads[usize::from(*reactor)]).unwrap_or(0),
+        };
+        self.place_on(queue, reactor)
+    }
+
+    fn place_on(&mut self, queue: &Queue, reactor: u16) -> Arc<Queue> {
+        self.next_id += 1;
+        queue.placed(QueueId(self.next_id), reactor % self.loads.len() as u16)
+    }
+}
+
+/// Works out the next change. What must come before or after it goes on `steps`, a stack.
+pub(super) struct Cascade<'a> {
+    pub catalog: &'a Catalog,
+    /// The exclusive queues, by owner, vhost and name.
+    pub owned: &'a BTreeSet<(Owner, Name, Name)>,
+    pub placer: &'a mut Placer,
+    pub declarer: Option<u16>,
+    pub steps: &'a mut Vec<Step>,
+}
+
+type Next = Result<Option<Change>, Exception>;
+
+fn refuse(reason: String) -> Next {
+    Err(ReplyCode::PreconditionFailed.because(reason))
+}
+
+impl<'a> Cascade<'a> {
+    pub fn step(mut self, step: Step) -> Next {
+        match step {
+            Step::Run(Command::Put(definition)) => return self.put(definition),
+            Step::Run(Command::Delete(definition)) => return Ok(self.delete(definition)),
+            Step::Run(Command::DeleteUnused(exchange)) => {
+                if self
+                    .catalog
+                    .exchange_named(&exchange.vhost, &exchange.name)
+                    .is_some_and(|it| !it.outgoing.is_empty())
+                {
+                    return refuse(format!("{exchange} in use"));
+                }
+                self.then(Command::Delete(Definition::Exchange(exchange)));
+            }
+            Step::Run(Command::Release(owner)) => {
+                let first = self.owned.range((owner, Name::default(), Name::default())..).next();
+                let first =
+                    first.filter(|first| first.0 == owner).and_then(|it| self.catalog.queue_named(&it.1, &it.2));
+                if let Some(queue) = first {
+                    self.then(Command::Release(owner));
+                    self.then(Command::Delete(Definition::Queue(queue.definition.clone())));
+                }
+            }
+            Step::AddShard(queue, reactor) => {
+                return Ok(Some(Change::Put(Definition::Queue(self.placer.place_on(&queue, reactor)))));
+            }
+            Step::Shard(vhost, exchange) => self.shard(self.vhost(&vhost)?, &exchange)?,
+            Step::ShardAll(vhost, after) => {
+                let mut later =
+                    self.vhost(&vhost)?.exchanges.range::<Name, _>((Bound::Excluded(&after), Bound::Unbounded));
+                if let Some((name, _)) = later.next() {
+                    self.steps.extend([Step::ShardAll(vhost.clone(), name.clone()), Step::Shard(vhost, name.clone())]);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn then(&mut self, command: Command) {
+        self.steps.push(Step::Run(command));
+    }
+
+    fn vhost(&self, name: &Name) -> Result<&'a VhostRecord, Exception> {
+        self.catalog.vhost_named(name).ok_or_else(|| ReplyCode::NotFound.because(format!("no vhost '{name}'")))
+    }
+
+    fn user(&self, name: &Name) -> Result<&'a Arc<User>, Exception> {
+        self.catalog.users.get(name).ok_or_else(|| ReplyCode::NotFound.because(format!("no user '{name}'")))
+    }
+
+    fn put(&mut self, mut definition: Definition) -> Next {
+        let home = definition.vhost().map(|name| self.vhost(name)).transpose()?;
+        match (&mut definition, home) {
+            (Definition::Vhost(vhost), _) => match self.catalog.vhost_named(&vhost.name) {
+                Some(current) => Arc::make_mut(vhost).connections = current.definition.connections.clone(),
+                None => {
+                    let exchanges = Exchange::built_in(&vhost.name).rev().map(|it| Definition::Exchange(Arc::new(it)));
+                    self.steps.extend(exchanges.map(|exchange| Step::Run(Command::Put(exchange))));
+                }
+            },
+            (Definition::User(user), _) => {
+                if let Some(current) = self.catalog.users.get(&user.name) {
+                    let user = Arc::make_mut(user);
+                    (user.connections, user.channels) = (current.connections.clone(), current.channels.clone());
+                }
+            }
+            (Definition::Permission(permission), _) => drop(self.user(&permission.user)?),
+            (Definition::TopicPermission(permission), _) => drop(self.user(&permission.user)?),
+            (Definition::Policy(policy), _) => {
+                policy.check().map_err(|cause| ReplyCode::PreconditionFailed.because(cause))?;
+                self.steps.push(Step::ShardAll(policy.vhost.clone(), Name::default()));
+            }
+            (Definition::Exchange(exchange), _) => {
+                if let Some(current) = self.catalog.exchange_named(&exchange.vhost, &exchange.name) {
+                    return exchange.check_same(&current.definition).map(|()| None);
+                }
+                if let Some(holding) = &mut Arc::make_mut(exchange).holding {
+                    *holding = self.placer.place(holding, Locator::ClientLocal, self.declarer);
+                }
+                self.steps.push(Step::Shard(exchange.vhost.clone(), exchange.name.clone()));
+            }
+            (Definition::Queue(queue), Some(vhost)) => {
+                if let Some(current) = self.catalog.queue_named(&queue.vhost, &queue.name) {
+                    return queue.check_same(&current.definition).map(|()| None);
+                }
+                if let Some(limit) = vhost.definition.max_queues.filter(|limit| vhost.queues.len() as u64 >= *limit) {
+                    return refuse(format!("cannot declare {queue}: the vhost's queue limit ({limit}) is reached"));
+                }
+                *queue = self.placer.place(queue, vhost.settings(queue).locator, self.declarer);
+            }
+            (Definition::Binding(binding), Some(vhost)) => {
+                self.check_binding(vhost, binding)?;
+                if self.catalog.has_binding(binding) {
+                    return Ok(None);
+                }
+            }
+            _ => {}
+        }
+        Ok(Some(Change::Put(definition)))
+    }
+
+    fn check_binding(&self, vhost: &VhostRecord, binding: &Binding) -> Result<(), Exception> {
+        let source = self.catalog.exchange_named(&binding.vhost, &binding.source);
+        let source = &source.ok_or_else(|| vhost.definition.missing("exchange", &binding.source))?.definition;
+        match binding.to_exchange {
+            true if !vhost.exchanges.contains_key(&binding.destination) => {
+                Err(vhost.definition.missing("exchange", &binding.destination))
+            }
+            false if !vhost.queues.contains_key(&binding.destination) => {
+                Err(vhost.definition.missing("queue", &binding.destination))
+            }
+            _ => (source.kind.check_binding(&binding.key, binding.arguments.view())).map_err(|cause| {
+                ReplyCode::PreconditionFailed.because(format!("invalid binding on {source}: {cause}"))
+            }),
+        }
+    }
+
+    fn delete(&mut self, definition: Definition) -> Option<Change> {
+        let catalog = self.catalog;
+        let first_binding = |bindings: &BTreeSet<Arc<Binding>>| bindings.first().cloned().map(Definition::Binding);
+        let (current, dependant) = match &definition {
+            Definition::Vhost(vhost) => {
+                let record = catalog.vhost_named(&vhost.name)?;
+                (Definition::Vhost(record.definition.clone()), self.first_in_vhost(record))
+            }
+            Definition::User(user) => {
+                let user = catalog.users.get(&user.name)?;
+                (Definition::User(user.clone()), self.first_grant(user))
+            }
+            Definition::Exchange(exchange) => {
+                let record = catalog.exchange_named(&exchange.vhost, &exchange.name)?;
+                let binding = first_binding(&record.outgoing).or_else(|| first_binding(&record.incoming));
+                (Definition::Exchange(record.definition.clone()), binding)
+            }
+            Definition::Queue(queue) => {
+                let record =
+                    catalog.queue_named(&queue.vhost, &queue.name).filter(|it| it.definition.id == queue.id)?;
+                (definition.clone(), first_binding(&record.incoming))
+            }
+            Definition::Binding(binding) => {
+                let source = catalog
+                    .exchange_named(&binding.vhost, &binding.source)
+                    .filter(|it| it.outgoing.contains(binding))?;
+                if source.definition.flags.auto_delete && source.outgoing.len() == 1 {
+                    self.then(Command::Delete(Definition::Exchange(source.definition.clone())));
+                }
+                (definition.clone(), None)
+            }
+            Definition::Policy(policy) => {
+                catalog.vhost_named(&policy.vhost)?;
+                self.steps.push(Step::ShardAll(policy.vhost.clone(), Name::default()));
+                (definition.clone(), None)
+            }
+            Definition::Permission(_) | Definition::TopicPermission(_) | Definition::Parameter(_) => {
+                (definition.clone(), None)
+            }
+        };
+        let Some(dependant) = dependant else { return Some(Change::Delete(current)) };
+        self.then(Command::Delete(current));
+        self.then(Command::Delete(dependant));
+        None
+    }
+
+    fn first_in_vhost(&self, vhost: &VhostRecord) -> Option<Definition> {
+        let (catalog, Vhost { name, .. }) = (self.catalog, &*vhost.definition);
+        let queue = || Some(catalog.queues.get(vhost.queues.values().next()?.key)?.definition.clone());
+        let exchange = || Some(catalog.exchange(*vhost.exchanges.values().next()?)?.definition.clone());
+        let topic_permission = || vhost.topic_permissions.values().next()?.values().next().cloned();
+        let parameters = catalog.parameters.range((name.clone(), Name::default(), Name::default())..);
+        (vhost.permissions.values().next().cloned().map(Definition::Permission))
+            .or_else(|| topic_permission().map(Definition::TopicPermission))
+            .or_else(|| queue().map(Definition::Queue))
+            .or_else(|| exchange().map(Definition::Exchange))
+            .or_else(|| vhost.policies.values().next().cloned().map(Definition::Policy))
+            .or_else(|| {
+                parameters.map(|(_, it)| it.clone()).next().filter(|it| it.vhost == *name).map(Definition::Parameter)
+            })
+    }
+
+    fn first_grant(&self, user: &User) -> Option<Definition> {
+        self.catalog.vhosts.iter().find_map(|(_, vhost)| {
+            let topic_permission = || vhost.topic_permissions.get(&user.name)?.values().next().cloned();
+            let permission = vhost.permissions.get(&user.name).cloned().map(Definition::Permission);
+            permission.or_else(|| topic_permission().map(Definition::TopicPermission))
+        })
+    }
+
+    /// Shards that are no longer wanted are unbound, and keep their messages.
+    fn shard(&mut self, vhost: &VhostRecord, exchange: &Name) -> Result<(), Exception> {
+        let Some(record) = self.catalog.exchange_named(&vhost.definition.name, exchange) else { return Ok(()) };
+        let binding = |destination: Name, key: &[u8]| Binding {
+            vhost: vhost.definition.name.clone(),
+            source: exchange.clone(),
+            to_exchange: false,
+            destination,
+            key: key.into(),
+            arguments: OwnedTable::default(),
+        };
+        let (count, key) = vhost.sharding(exchange).unwrap_or_default();
+        let wanted: BTreeSet<_> = (0..count).map(|number| binding(shard_name(exchange, number), key)).collect();
+
+        let prefix = shard_prefix(exchange);
+        let bound = record.outgoing.range(binding(prefix[..].into(), b"")..);
+        for unwanted in bound.take_while(|it| it.destination.starts_with(&prefix)).filter(|it| !wanted.contains(&***it))
+        {
+            self.then(Command::Delete(Definition::Binding(unwanted.clone())));
+        }
+        for (binding, reactor) in wanted.into_iter().zip(0..).filter(|(it, _)| it.destination.len() <= 255) {
+            let name = binding.destination.clone();
+            self.then(Command::Put(Definition::Binding(Arc::new(binding))));
+            if !vhost.queues.contains_key(&name) {
+                let flags = Flags { durable: true, ..Flags::default() };
+                let queue = Queue::new(&vhost.definition, name, flags, None, Table::default())?;
+                self.steps.push(Step::AddShard(Arc::new(Queue { kind: QueueType::Classic, ..queue }), reactor));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! Definitions as stored keys and values, described in `docs/storage-format.md`.
+//!
+//! Keys sort so that a definition comes after those it needs. A value is a field table, so fields can be added.
+
+use std::sync::Arc;
+
+use super::{
+    ApplyTo, Binding, Definition, Exchange, Flags, Hashing, Parameter, Password, Pattern, Permission, Policy, Queue,
+    TopicPermission, User, Vhost,
+};
+use crate::amqp::{Name, Put, Reader, Table, TableBuilder, Value, text};
+use crate::queue::{QueueId, QueueType};
+
+const VHOST: u8 = 1;
+const USER: u8 = 2;
+const PERMISSION: u8 = 3;
+const TOPIC_PERMISSION: u8 = 4;
+const PARAMETER: u8 = 5;
+const POLICY: u8 = 6;
+const OPERATOR_POLICY: u8 = 7;
+const EXCHANGE: u8 = 8;
+const QUEUE: u8 = 9;
+const QUEUE_BINDING: u8 = 10;
+const EXCHANGE_BINDING: u8 = 11;
+
+pub fn key(definition: &Definition) -> Vec<u8> {
+    let key = |kind: u8, names: &[&[u8]]| {
+        let mut key = vec![kind];
+        names.iter().for_each(|name| key.put_short_str(name));
+        key
+    };
+    match definition {
+        Definition::Vhost(it) => key(VHOST, &[&it.name]),
+        Definition::User(it) => key(USER, &[&it.name]),
+        Definition::Permission(it) => key(PERMISSION, &[&it.vhost, &it.user]),
+        Definition::TopicPermission(it) => key(TOPIC_PERMISSION, &[&it.vhost, &it.user, &it.exchange]),
+        Definition::Parameter(it) => key(PARAMETER, &[&it.vhost, &it.component, &it.name]),
+        Definition::Policy(it) => key(if it.is_operator { OPERATOR_POLICY } else { POLICY }, &[&it.vhost, &it.name]),
+        Definition::Exchange(it) => key(EXCHANGE, &[&it.vhost, &it.name]),
+        Definition::Queue(it) => key(QUEUE, &[&it.vhost, &it.name]),
+        Definition::Binding(it) => {
+            let kind = if it.to_exchange { EXCHANGE_BINDING } else { QUEUE_BINDING };
+            let mut key = key(kind, &[&it.vhost, &it.source, &it.destination, &it.key]);
+            key.extend_from_slice(it.arguments.view().bytes());
+            key
+        }
+    }
+}
+
+/// A definition's value, and the client's own table after it, which may nest as deep as any table may.
+pub fn value(definition: &Definition) -> Vec<u8> {
+    let mut fields = TableBuilder::default();
+    let limit = |limit: Option<u64>| limit.map_or(Value::Void, |limit| Value::Int(limit.cast_signed()));
+    let mut table = Table::default();
+    match definition {
+        Definition::Vhost(it) => fields
+            .put("description", &*it.description)
+            .put_array("tags", it.tags.iter().map(|tag| Value::from(&**tag)))
+            .put("x-queue-type", it.default_queue_type.map_or(Value::Void, |kind| kind.name().into()))
+            .put("max-connections", limit(it.max_connections))
+            .put("max-queues", limit(it.max_queues)),
+        Definition::User(it) => fields
+            .put("hashing", if it.password.hashing == Hashing::Sha512 { "sha512" } else { "sha256" })
+            .put("hash", Value::Str(&it.password.salted_hash))
+            .put_array("tags", it.tags.iter().map(|tag| Value::from(&**tag)))
+            .put("max-connections", limit(it.max_connections))
+            .put("max-channels", limit(it.max_channels)),
+        Definition::Permission(it) => {
+            fields.put("configure", it.configure.source()).put("write", it.write.source()).put("read", it.read.source())
+        }
+        Definition::TopicPermission(it) => fields.put("write", it.write.source()).put("read", it.read.source()),
+        Definition::Parameter(it) => fields.put("json", &*it.json),
+        Definition::Policy(it) => {
+            table = it.definition.view();
+            fields
+                .put("pattern", it.pattern.source())
+                .put("apply-to", it.apply_to.name())
+                .put("priority", Value::Int(it.priority))
+        }
+        Definition::Exchange(it) => {
+            table = it.arguments.view();
+            fields
+                .put("type", it.type_name())
+                .put("auto-delete", Value::Bool(it.flags.auto_delete))
+                .put("internal", Value::Bool(it.flags.internal))
+                .put("id", limit(it.holding.as_ref().map(|queue| queue.id.0)))
+        }
+        Definition::Queue(it) => {
+            table = it.arguments.view();
+            fields
+                .put("x-queue-type", it.kind.name())
+                .put("auto-delete", Value::Bool(it.flags.auto_delete))
+                .put("id", limit(Some(it.id.0)))
+        }
+        Definition::Binding(_) => return Vec::new(),
+    };
+    let mut value = Vec::new();
+    value.put_long_str(fields.view().bytes());
+    value.extend_from_slice(table.bytes());
+    value
+}
+
+/// `place` chooses the reactor of each queue.
+pub fn decode(key: &[u8], value: &[u8], mut place: impl FnMut() -> u16) -> Option<Definition> {
+    let (mut key, mut value) = (Reader::new(key), Reader::new(value));
+    let kind = key.u8().ok()?;
+    let mut name = || key.short_str().ok().map(Name::from);
+    let fields = Table::parse(value.long_str().unwrap_or_default()).ok()?;
+    let table = Table::parse(value.rest()).ok()?;
+
+    let bytes = |field| fields.get(field)?.as_str();
+    let string = |field| bytes(field).map(|bytes| text(bytes).into_owned());
+    let pattern = |field| Pattern::new(&string(field)?).ok();
+    let number = |field| fields.get(field)?.as_int().map(i64::cast_unsigned);
+    let tag = |tag: Value<'_>| Some(text(tag.as_str()?).into_owned());
+    let tags = || fields.get("tags")?.as_array()?.iter().map(tag).collect::<Option<_>>();
+    let flag = |field| fields.get(field) == Some(Value::Bool(true));
+    let flags = Flags { durable: true, auto_delete: flag("auto-delete"), internal: flag("internal") };
+
+    Some(match kind {
+        VHOST => Definition::Vhost(Arc::new(Vhost {
+            name: name()?,
+            description: string("description")?,
+            tags: tags()?,
+            default_queue_type: QueueType::asked(fields),
+            max_connections: number("max-connections"),
+            max_queues: number("max-queues"),
+            ..Vhost::default()
+        })),
+        USER => Definition::User(Arc::new(User {
+            name: name()?,
+            password: Password {
+                hashing: if bytes("hashing")? == b"sha512" { Hashing::Sha512 } else { Hashing::Sha256 },
+                salted_hash: bytes("hash")?.to_vec(),
+            },
+            tags: tags()?,
+            max_connections: number("max-connections"),
+            max_channels: number("max-channels"),
+            ..User::default()
+        })),
+        PERMISSION => Definition::Permission(Arc::new(Permission {
+            vhost: name()?,
+            user: name()?,
+            configure: pattern("configure")?,
+            write: pattern("write")?,
+            read: pattern("read")?,
+        })),
+        TOPIC_PERMISSION => {
+            let (vhost, user, exchange) = (name()?, name()?, name()?);
+            let pattern = |field| Pattern::for_topic(&string(field)?, &vhost, &user).ok();
+            let (write, read) = (pattern("write")?, pattern("read")?);
+            Definition::TopicPermission(Arc::new(TopicPermission { vhost, user, exchange, write, read }))
+        }
+        PARAMETER => Definition::Parameter(Arc::new(Parameter {
+            vhost: name()?,
+            component: name()?,
+            name: name()?,
+            json: string("json")?,
+        })),
+        POLICY | OPERATOR_POLICY => Definition::Policy(Arc::new(Policy {
+            vhost: name()?,
+            name: name()?,
+            is_operator: kind == OPERATOR_POLICY,
+            pattern: pattern("pattern")?,
+            apply_to: ApplyTo::parse(bytes("apply-to")?)?,
+            priority: fields.get("priority")?.as_int()?,
+            definition: table.to_owned(),
+        })),
+        EXCHANGE => {
+            let mut exchange = Exchange::new(&name()?, &name()?, bytes("type")?, flags, table).ok()?;
+            if let Some(holding) = &mut exchange.holding {
+                *holding = holding.placed(QueueId(number("id")?), place());
+            }
+            Definition::Exchange(Arc::new(exchange))
+        }
+        QUEUE => {
+            let blank = Queue::blank(&name()?);
+            let (name, kind, id) = (name()?, QueueType::asked(fields)?, QueueId(number("id")?));
+            Definition::Queue(Arc::new(Queue {
+                name,
+                kind,
+                flags,
+                arguments: table.to_owned(),
+                id,
+                reactor: place(),
+                ..blank
+            }))
+        }
+        QUEUE_BINDING | EXCHANGE_BINDING => Definition::Binding(Arc::new(Binding {
+            vhost: name()?,
+            source: name()?,
+            to_exchange: kind == EXCHANGE_BINDING,
+            destination: name()?,
+            key: name()?,
+            arguments: Table::parse(key.rest()).ok()?.to_owned(),
+        })),
+        _ => return None,
+    })
+}

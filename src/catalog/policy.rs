@@ -1,0 +1,125 @@
+//! Policies: settings for every queue or exchange whose name matches a pattern.
+
+use super::Pattern;
+use crate::amqp::{Name, OwnedTable, Value, text};
+use crate::queue::{QueueType, check_policy_key};
+
+pub const SHARDS_MAX: i64 = 1024;
+
+/// Keys that RabbitMQ has or had, for features that are not here. They are kept, so that definitions move both ways.
+const INERT_KEYS: &[&str] = &[
+    "consumer-disconnected-timeout",
+    "federation-upstream",
+    "federation-upstream-pattern",
+    "federation-upstream-set",
+    "ha-mode",
+    "ha-params",
+    "ha-promote-on-failure",
+    "ha-promote-on-shutdown",
+    "ha-sync-batch-size",
+    "ha-sync-mode",
+    "initial-cluster-size",
+    "max-age",
+    "max-in-memory-bytes",
+    "max-in-memory-length",
+    "queue-version",
+    "stream-filter-size-bytes",
+    "stream-max-segment-size-bytes",
+    "target-group-size",
+];
+
+/// The limits that an operator may impose.
+const OPERATOR_KEYS: &[&str] =
+    &["message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit", "overflow"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ApplyTo {
+    #[default]
+    All,
+    Exchanges,
+    Queues,
+    ClassicQueues,
+    QuorumQueues,
+    Streams,
+}
+
+impl ApplyTo {
+    pub const ALL: [Self; 6] =
+        [Self::All, Self::Exchanges, Self::Queues, Self::ClassicQueues, Self::QuorumQueues, Self::Streams];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::All => "all",
+            Self::Exchanges => "exchanges",
+            Self::Queues => "queues",
+            Self::ClassicQueues => "classic_queues",
+            Self::QuorumQueues => "quorum_queues",
+            Self::Streams => "streams",
+        }
+    }
+
+    pub fn parse(name: &[u8]) -> Option<Self> {
+        Self::ALL.into_iter().find(|target| target.name().as_bytes() == name)
+    }
+
+    /// `queue` is a queue's type, or `None` for an exchange.
+    fn covers(self, queue: Option<QueueType>) -> bool {
+        matches!(
+            (self, queue),
+            (Self::All, _)
+                | (Self::Exchanges, None)
+                | (Self::Queues, Some(_))
+                | (Self::ClassicQueues, Some(QueueType::Classic))
+                | (Self::QuorumQueues, Some(QueueType::Quorum))
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub vhost: Name,
+    pub name: Name,
+    pub is_operator: bool,
+    pub pattern: Pattern,
+    pub apply_to: ApplyTo,
+    pub priority: i64,
+    pub definition: OwnedTable,
+}
+
+impl Policy {
+    /// Checks the definition. An error names the key and what was expected.
+    pub fn check(&self) -> Result<(), String> {
+        if self.definition.view().is_empty() {
+            return Err("a policy's definition needs at least one key".into());
+        }
+        self.definition.view().iter().try_for_each(|(key, value)| {
+            self.check_key(key, value).map_err(|cause| format!("policy key '{}': {cause}", text(key)))
+        })
+    }
+
+    fn check_key(&self, key: &[u8], value: Value<'_>) -> Result<(), String> {
+        let is_among = |keys: &[&str]| keys.iter().any(|known| known.as_bytes() == key);
+        if self.is_operator && !is_among(OPERATOR_KEYS) && !is_among(INERT_KEYS) {
+            return Err("an operator policy cannot set it".into());
+        }
+        check_policy_key(key, value).unwrap_or_else(|| match (key, value) {
+            (b"alternate-exchange" | b"routing-key", Value::Str(name)) if name.len() <= 255 => Ok(()),
+            (b"alternate-exchange" | b"routing-key", _) => {
+                Err(format!("expected a string of at most 255 bytes, got {value}"))
+            }
+            (b"shards-per-node", Value::Int(0..=SHARDS_MAX)) => Ok(()),
+            (b"shards-per-node", _) => Err(format!("expected an integer from 0 to {SHARDS_MAX}, got {value}")),
+            _ if is_among(INERT_KEYS) => Ok(()),
+            _ => Err("it is not a recognised policy setting".into()),
+        })
+    }
+
+    /// The keys of the definition that have no effect here.
+    pub fn inert_keys(&self) -> impl Iterator<Item = &'static str> {
+        INERT_KEYS.iter().copied().filter(|key| self.definition.view().get(key).is_some())
+    }
+
+    pub(super) fn applies(&self, name: &[u8], queue: Option<QueueType>) -> bool {
+        self.apply_to.covers(queue) && self.pattern.matches(name)
+    }
+}

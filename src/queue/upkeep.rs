@@ -1,0 +1,194 @@
+//! What a queue does by itself, in slices: expire, trim, deliver, spill and free.
+
+use super::ready::{Front, Ready};
+use super::{Death, Entry, Outlet, Overflow, Queue, QueueType};
+use crate::time::Time;
+
+/// Of every three messages that a quorum queue delivers, one is of normal priority, if there is one.
+const HIGH_PRIORITY_STREAK: u8 = 2;
+
+impl<A: Copy> Queue<A> {
+    /// Does up to `budget` steps, each about one message's worth, keeping at most `share` bytes of ready messages in
+    /// memory. Returns whether there may be more to do at once.
+    #[inline]
+    pub fn work(&mut self, now: Time, share: usize, budget: &mut usize, out: &mut impl Outlet<A>) -> bool {
+        while *budget > 0 {
+            // In this order: nothing is delivered past a requeue, an expiry or a trim that is under way.
+            let stepped = self.settle_next(now, out)
+                || (self.is_timed && (self.release_next(now, out) || self.expire_next(now, out)))
+                || (self.ready.count > 0 && (self.trim_next(out) || self.dispatch_next(now, out)))
+                || self.discard_next(out);
+            if stepped {
+                *budget -= 1;
+                continue;
+            }
+            if self.timeout_check <= now {
+                self.check_timeouts(now, out);
+            }
+            let share = if self.settings.lazy { share.min(self.lazy_share()) } else { share };
+            match if self.ready.may_spill(share) { self.ready.spill(share, now, out) } else { 0 } {
+                0 => return false,
+                spilled => *budget = budget.saturating_sub(1 + spilled / 8),
+            }
+        }
+        true
+    }
+
+    /// What consumers are about to take is not worth a trip to the disk.
+    fn lazy_share(&self) -> usize {
+        if self.holders.consumers > 0 { 1 << 20 } else { 0 }
+    }
+
+    /// When [`Queue::work`] will next have something to do, if nothing else happens.
+    #[inline]
+    pub fn next_deadline(&self) -> Time {
+        if !self.is_timed {
+            return self.timeout_check;
+        }
+        let due = self.delayed.keys().next().map_or(Time::NEVER, |(due, _)| *due);
+        let expiry = self.ready.next_to_expire(self.settings.message_ttl).map_or(Time::NEVER, |front| front.deadline);
+        due.min(expiry).min(self.timeout_check)
+    }
+
+    /// When the queue will have gone unused for as long as `x-expires` allows.
+    #[inline]
+    pub fn unused_at(&self) -> Time {
+        self.settings.expires.filter(|_| self.holders.consumers == 0).map_or(Time::NEVER, |idle| self.last_used + idle)
+    }
+
+    /// Keeps an entry back until it is due, or until it expires if that is sooner.
+    pub(super) fn hold(&mut self, entry: Entry) {
+        let deadline = self.settings.message_ttl.map_or(entry.expires, |ttl| entry.expires.min(entry.enqueued + ttl));
+        self.is_timed = true;
+        self.held_back.add(&entry);
+        self.delayed.insert((entry.due.min(deadline), entry.seq), entry);
+    }
+
+    fn release_next(&mut self, now: Time, out: &mut impl Outlet<A>) -> bool {
+        let Some(first) = self.delayed.first_entry().filter(|first| first.key().0 <= now) else { return false };
+        let mut entry = first.remove();
+        self.held_back.subtract(&entry);
+        if self.is_holding {
+            out.due(entry);
+        } else {
+            entry.due = Time(0);
+            self.ready.insert(entry);
+        }
+        true
+    }
+
+    fn expire_next(&mut self, now: Time, out: &mut impl Outlet<A>) -> bool {
+        let front = self.ready.next_to_expire(self.settings.message_ttl).filter(|front| front.deadline <= now);
+        front.is_some_and(|front| self.kill(front, Death::Expired, out))
+    }
+
+    #[inline]
+    fn is_overfull(&self) -> bool {
+        self.settings.overflow == Overflow::DropHead
+            && self.settings.is_exceeded(self.ready.count, self.ready.body_bytes)
+    }
+
+    #[inline]
+    fn trim_next(&mut self, out: &mut impl Outlet<A>) -> bool {
+        if !self.is_overfull() {
+            return false;
+        }
+        let front = self.ready.fronts(None).next();
+        front.is_some_and(|front| self.kill(front, Death::Overflowed, out))
+    }
+
+    /// False if the message is on disk and another page is being read.
+    fn kill(&mut self, front: Front, death: Death, out: &mut impl Outlet<A>) -> bool {
+        if front.on_disk {
+            let was_idle = !self.ready.is_loading();
+            self.ready.load(front.place, out);
+            return was_idle;
+        }
+        self.ready.remove(front.place).map(|entry| out.dead(entry, death)).is_some()
+    }
+
+    /// The message to deliver next, if it is in memory and nothing must happen to it first.
+    #[inline]
+    pub(super) fn deliverable(&mut self, now: Time, out: &mut impl Outlet<A>) -> Option<Front> {
+        let front = {
+            let mut fronts = self.ready.fronts(self.settings.message_ttl);
+            let highest = fronts.next()?;
+            if self.streak >= HIGH_PRIORITY_STREAK { fronts.next().unwrap_or(highest) } else { highest }
+        };
+        if front.on_disk {
+            self.ready.load(front.place, out);
+            return None;
+        }
+        (front.deadline > now && !self.is_overfull()).then_some(front)
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, front: Front, out: &mut impl Outlet<A>) -> Option<Entry> {
+        let entry = self.ready.remove(front.place)?;
+        if self.settings.kind == QueueType::Quorum {
+            self.streak = if entry.level > 0 { self.streak.saturating_add(1) } else { 0 };
+        }
+        self.ready.read_ahead(entry.level, out);
+        Some(entry)
+    }
+
+    #[inline]
+    fn dispatch_next(&mut self, now: Time, out: &mut impl Outlet<A>) -> bool {
+        if self.holders.consumers == 0 {
+            return false;
+        }
+        let Some(front) = self.deliverable(now, out) else { return false };
+        let Some((key, in_window)) = self.holders.pick(out) else { return false };
+        self.take(front, out).map(|entry| self.deliver(key, entry, in_window, now, out)).is_some()
+    }
+
+    #[inline]
+    fn discard_next(&mut self, out: &mut impl Outlet<A>) -> bool {
+        let Some((ready, delayed)) = self.purged.last_mut() else { return false };
+        if let Some((_, entry)) = delayed.pop_first() {
+            if entry.durable {
+                out.remove(entry.seq);
+            }
+        } else if !Ready::discard_one(ready, out) {
+            self.purged.pop();
+        }
+        true
+    }
+
+    fn check_timeouts(&mut self, now: Time, out: &mut impl Outlet<A>) {
+        self.timeout_check = Time::NEVER;
+        for (_, holder) in self.holders.slots.iter() {
+            let Some(limit) = holder.timeout.or(self.settings.consumer_timeout) else { continue };
+            match holder.unacked.front().map(|(_, oldest)| oldest.since + limit) {
+                Some(deadline) if deadline <= now => out.timed_out(holder.address, limit),
+                Some(deadline) => self.timeout_check = self.timeout_check.min(deadline),
+                None => {}
+            }
+        }
+    }
+
+    /// Frees up to `budget` messages of a deleted queue. Returns whether any are left.
+    pub fn dismantle(&mut self, budget: &mut usize, out: &mut impl Outlet<A>) -> bool {
+        while *budget > 0 {
+            *budget -= 1;
+            if self.discard_next(out) {
+                continue;
+            }
+            if self.ready.count > 0 || !self.delayed.is_empty() {
+                self.clear();
+            } else if self.settlements.is_empty() {
+                let holders = self.holders.slots.iter();
+                self.settlements.extend(holders.map(|(key, _)| (key, super::Settlement::Close { seen: 0 })));
+                if self.settlements.is_empty() {
+                    return false;
+                }
+            } else if let Some(&(key, _)) = self.settlements.front()
+                && self.holders.slots.get_mut(key).and_then(|holder| holder.unacked.pop_front()).is_none()
+            {
+                self.holders.slots.remove(key);
+                self.settlements.pop_front();
+            }
+        }
+        true
+    }
+}
