@@ -4,9 +4,15 @@
 pub mod amqp;
 pub mod broker;
 pub mod catalog;
+#[doc(hidden)]
+pub mod cli;
 pub mod collections;
 pub mod message;
 pub mod queue;
+pub mod reactor;
 pub mod routing;
+mod server;
 pub mod store;
 pub mod time;
+
+pub use server::{Config, Error, Server};

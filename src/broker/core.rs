@@ -15,7 +15,9 @@ use crate::queue::QueueId;
 use crate::time::Time;
 
 /// How many steps, each about one small message's worth, one kind of work may take before the next gets its turn.
-const ALLOWANCE: usize = 4096;
+pub const ALLOWANCE: usize = 4096;
+/// Once all of a reactor's ready messages take this much memory, each queue gets a small share.
+const READY_WEIGHT_MAX: usize = 48 << 20;
 
 /// The resources that have run low. Publishers are blocked while any has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -153,9 +155,9 @@ impl Core {
         self.spent >= ALLOWANCE
     }
 
-    /// Starts a smaller allowance, for work that nobody is waiting for.
-    pub fn ration(&mut self) {
-        self.spent = ALLOWANCE - ALLOWANCE / 4;
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.ready_weight >= READY_WEIGHT_MAX || self.alarms.memory
     }
 
     /// A number that no client can guess, for generated names and reply addresses.

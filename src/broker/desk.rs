@@ -28,7 +28,14 @@ pub struct Desk {
 
 impl Desk {
     pub fn new(registry: Registry<Waiter>, observer: Observer, reactors: u16) -> Self {
-        Self { registry, observer, unapplied: VecDeque::new(), applied: vec![0; reactors.into()], has_logged: false, is_writing: false }
+        Self {
+            registry,
+            observer,
+            unapplied: VecDeque::new(),
+            applied: vec![0; reactors.into()],
+            has_logged: false,
+            is_writing: false,
+        }
     }
 
     pub fn work(&mut self, core: &mut Core) {

@@ -55,7 +55,13 @@ pub struct Handoffs {
 
 impl Default for Handoffs {
     fn default() -> Self {
-        Self { open: Slots::default(), retries: VecDeque::new(), armed: Time::NEVER, targets: Vec::new(), more_keys: Vec::new() }
+        Self {
+            open: Slots::default(),
+            retries: VecDeque::new(),
+            armed: Time::NEVER,
+            targets: Vec::new(),
+            more_keys: Vec::new(),
+        }
     }
 }
 
@@ -92,11 +98,15 @@ impl Core {
         let is_unroutable = self.handoffs.targets.is_empty();
         if let (Cause::Died(_), Some(message)) = (departure.cause, &message) {
             let (headers, queues) = (message.envelope().decode().headers.unwrap_or_default(), &self.catalog.queues);
-            let is_cycle = |target: &Destination| queues.get(target.key).is_some_and(|it| rewrite::is_cycle(headers, &it.definition.name));
+            let is_cycle = |target: &Destination| {
+                queues.get(target.key).is_some_and(|it| rewrite::is_cycle(headers, &it.definition.name))
+            };
             self.handoffs.targets.retain(|target| !is_cycle(target));
         }
         match message.filter(|_| !self.handoffs.targets.is_empty()) {
-            Some(message) if departure.entry.durable || must_arrive => self.hand_off(message, Some(Source::Queue { departure, must_arrive })),
+            Some(message) if departure.entry.durable || must_arrive => {
+                self.hand_off(message, Some(Source::Queue { departure, must_arrive }))
+            }
             Some(message) => self.hand_off(message, None),
             None if must_arrive && is_unroutable => self.retry(departure),
             None => {
@@ -131,7 +141,9 @@ impl Core {
         let record = self.catalog.vhost(vhost).ok_or_else(|| ReplyCode::NotFound.because("the vhost was deleted"))?;
         let exchange = self.catalog.publishable(record, envelope.exchange)?;
         if self.alarms.any() {
-            return Err(ReplyCode::PreconditionFailed.because(format!("publishing is blocked: {}", self.alarms.reason())));
+            return Err(
+                ReplyCode::PreconditionFailed.because(format!("publishing is blocked: {}", self.alarms.reason()))
+            );
         }
         let (properties, size) = (envelope.decode(), message.body().len());
         rewrite::traits(&properties)?;
@@ -172,7 +184,8 @@ impl Core {
             Origin::Handoff(self.post.reactor, self.handoffs.open.insert(handoff))
         });
         for target in &targets {
-            self.post.send(target.reactor, Mail::Publish { queue: target.key, message: message.clone(), traits, origin });
+            self.post
+                .send(target.reactor, Mail::Publish { queue: target.key, message: message.clone(), traits, origin });
         }
         self.handoffs.targets = targets;
     }

@@ -93,7 +93,8 @@ impl Journal {
                     (Some(Pending::Receipt(origin)), Some(_)) => post.receipt(origin, Receipt::Unstored),
                     (Some(Pending::Answer(asker, answer)), None) => post.answer(asker, answer),
                     (Some(Pending::Answer(asker, _)), Some(fault)) => {
-                        let error = ReplyCode::InternalError.because(format!("the change could not be stored: {fault}"));
+                        let error =
+                            ReplyCode::InternalError.because(format!("the change could not be stored: {fault}"));
                         post.answer(asker, Answer::Refused(error));
                     }
                     (None, _) => {}

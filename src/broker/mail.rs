@@ -95,7 +95,10 @@ pub enum Request {
     Purge,
     /// A purge of this many that is under way.
     Purging(u64),
-    Delete { if_unused: bool, if_empty: bool },
+    Delete {
+        if_unused: bool,
+        if_empty: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -104,9 +107,16 @@ pub enum Answer {
     Gone,
     Refused(Exception),
     Done,
-    Counts { messages: u64, consumers: u32 },
+    Counts {
+        messages: u64,
+        consumers: u32,
+    },
     Empty,
-    Got { holder: Key, delivery: Delivery, remaining: u32 },
+    Got {
+        holder: Key,
+        delivery: Delivery,
+        remaining: u32,
+    },
     Consuming(Key),
     /// How many messages a purge or a deletion removed.
     Removed(u64),
@@ -142,8 +152,12 @@ impl News {
     /// Answers for a channel that is not there.
     pub(super) fn bounce(self, post: &mut Post) {
         match self {
-            Self::Reply(Reply { content: ReplyContent::Message(_, origin), .. }) => post.receipt(origin, Receipt::Declined),
-            Self::Reply(Reply { content: ReplyContent::Probe(asker), .. }) => post.tell(asker, Self::Answer(Answer::Empty)),
+            Self::Reply(Reply { content: ReplyContent::Message(_, origin), .. }) => {
+                post.receipt(origin, Receipt::Declined)
+            }
+            Self::Reply(Reply { content: ReplyContent::Probe(asker), .. }) => {
+                post.tell(asker, Self::Answer(Answer::Empty))
+            }
             _ => {}
         }
     }
@@ -171,12 +185,37 @@ pub struct Waiter {
 }
 
 pub enum Mail {
-    Publish { queue: Key, message: Message, traits: Traits, origin: Origin },
-    Settle { queue: Key, holder: Key, settlement: Settlement },
-    Credit { queue: Key, holder: Key, bytes: usize },
-    Wake { queue: Key, holder: Key, channel: ChannelId },
-    Prefetch { queue: Key, holder: Key, count: u16 },
-    Ask { queue: Key, asker: Asker, request: Request },
+    Publish {
+        queue: Key,
+        message: Message,
+        traits: Traits,
+        origin: Origin,
+    },
+    Settle {
+        queue: Key,
+        holder: Key,
+        settlement: Settlement,
+    },
+    Credit {
+        queue: Key,
+        holder: Key,
+        bytes: usize,
+    },
+    Wake {
+        queue: Key,
+        holder: Key,
+        channel: ChannelId,
+    },
+    Prefetch {
+        queue: Key,
+        holder: Key,
+        count: u16,
+    },
+    Ask {
+        queue: Key,
+        asker: Asker,
+        request: Request,
+    },
     /// The queue's deletion failed.
     Spare(Key),
 
@@ -184,7 +223,11 @@ pub enum Mail {
     Fence(ChannelId),
     HandoffReceipt(Key, Receipt),
     /// Publishes a message that came from no channel, with its properties as a client would send them.
-    Inject { vhost: Key, message: Message, asker: Asker },
+    Inject {
+        vhost: Key,
+        message: Message,
+        asker: Asker,
+    },
 
     /// For the first reactor.
     Define(Box<Job<Waiter>>),

@@ -20,12 +20,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 pub use self::core::Alarms;
-use self::core::{Core, Timer};
+use self::core::{ALLOWANCE, Core, Timer};
 use self::desk::Desk;
 pub use self::desk::Observer;
-use self::host::{Host, SHARES_MAX, SLICE};
-pub use self::mail::{Answer, Asker, ChannelId, ConnectionId, Keeper, Mail, News, Request, Waiter};
+use self::host::{Host, SLICE};
 use self::mail::Receipt;
+pub use self::mail::{Answer, Asker, ChannelId, ConnectionId, Keeper, Mail, News, Request, Waiter};
 use self::replica::Replica;
 pub use self::rewrite::MESSAGE_MAX;
 use self::session::Session;
@@ -84,7 +84,8 @@ impl Broker {
     pub fn restore(&mut self, definitions: &[Change], queues: Vec<RecoveredQueue>) {
         definitions.iter().for_each(|change| self.apply(change));
         self.replica = Replica::new(self.core.post.reactors());
-        let keys: BTreeMap<_, _> = self.core.catalog.queues.iter().map(|(key, queue)| (queue.definition.id, key)).collect();
+        let keys: BTreeMap<_, _> =
+            self.core.catalog.queues.iter().map(|(key, queue)| (queue.definition.id, key)).collect();
         for RecoveredQueue { id, next_seq, entries, pages } in queues {
             if let Some(host) = keys.get(&id).and_then(|key| self.hosts.get_mut(*key)) {
                 host.queue.restore(next_seq, entries, pages);
@@ -157,7 +158,9 @@ impl Broker {
     fn drive(&mut self, id: ConnectionId, mut bytes: &[u8]) {
         loop {
             self.pump();
-            if self.core.is_spent() || self.with_session(id, |session, core| session.read(&mut bytes, core)) != Some(true) {
+            if self.core.is_spent()
+                || self.with_session(id, |session, core| session.read(&mut bytes, core)) != Some(true)
+            {
                 break;
             }
         }
@@ -175,6 +178,16 @@ impl Broker {
     #[inline]
     pub fn next_touched(&mut self) -> Option<(ConnectionId, Option<usize>)> {
         self.core.touched.pop_front()
+    }
+
+    /// Has a connection come up among the touched ones.
+    pub fn touch(&mut self, id: ConnectionId) {
+        self.with_session(id, |session, core| session::Context { link: &mut session.link, core }.touch());
+    }
+
+    /// Counts the system calls that open or close a socket against the allowance.
+    pub fn spend_on_socket(&mut self) {
+        self.core.spent += SLICE;
     }
 
     /// Lets `write` send what it can of a connection's output, and says what should then become of the socket.
@@ -223,14 +236,19 @@ impl Broker {
         if let Some(desk) = &mut self.desk {
             desk.on_batch_done(batch.definitions_fault.as_deref(), &mut self.core);
         }
-        if batch.log_fault.is_some() {
+        if batch.spill_fault.is_some() {
             self.core.spills_resume = self.core.now + SPILL_PAUSE;
         }
         self.loaded.extend(batch.loaded.drain(..));
         self.core.journal.give_back(batch);
-        if self.core.ready_weight >= SHARES_MAX {
-            for key in self.core.heavy.clone() {
-                self.with_host(key, Host::schedule);
+        self.make_room();
+    }
+
+    /// Has the heavy queues spill, even idle ones, if memory is short.
+    fn make_room(&mut self) {
+        if self.core.is_short_of_memory() {
+            for key in &self.core.heavy.clone() {
+                self.with_host(*key, Host::schedule);
             }
         }
     }
@@ -260,7 +278,9 @@ impl Broker {
                 None => self.core.post.receipt(origin, Receipt::Declined),
             },
             Mail::News(channel, news) => self.tell(channel, news),
-            Mail::Settle { queue, holder, settlement } => self.with_host(queue, |host, core| host.settle(holder, settlement, core)),
+            Mail::Settle { queue, holder, settlement } => {
+                self.with_host(queue, |host, core| host.settle(holder, settlement, core))
+            }
             Mail::Buffer(spare) => pool::put(spare),
             other => self.handle_rare(other),
         }
@@ -318,6 +338,7 @@ impl Broker {
             Mail::Applied(reactor) => self.desk.iter_mut().for_each(|desk| desk.on_applied(reactor, &mut self.core)),
             Mail::Alarms(alarms) => {
                 self.core.alarms = alarms;
+                self.make_room();
                 self.desk.iter_mut().for_each(|desk| desk.registry.is_short_of_disk = alarms.disk);
             }
             Mail::Visit(visit) => {
@@ -335,23 +356,24 @@ impl Broker {
     }
 
     /// Does a slice of each kind of work that no input asks for. Returns the name of the kind that did the most.
-    pub fn work(&mut self) -> &'static str {
-        type Chore = (&'static str, fn(&mut Broker));
+    pub fn work(&mut self) -> Option<&'static str> {
+        type Chore = (&'static str, usize, fn(&mut Broker));
         const CHORES: [Chore; 6] = [
-            ("passing messages", Broker::work_mail),
-            ("finishing disk writes", Broker::work_storage),
-            ("running timers", Broker::work_timers),
-            ("changing definitions", Broker::work_definitions),
-            ("working through a queue", Broker::work_queues),
-            ("reading frames", Broker::work_sessions),
+            ("passing messages", ALLOWANCE, Broker::work_mail),
+            ("finishing disk writes", ALLOWANCE, Broker::work_storage),
+            ("running timers", ALLOWANCE / 4, Broker::work_timers),
+            ("changing definitions", ALLOWANCE / 2, Broker::work_definitions),
+            ("working through a queue", ALLOWANCE / 4, Broker::work_queues),
+            ("reading frames", ALLOWANCE, Broker::work_sessions),
         ];
-        let mut busiest = (0, CHORES[0].0);
+        let mut busiest = (SLICE, None);
         if self.has_work() || self.core.timers.next() <= self.core.now {
-            for (name, chore) in CHORES {
-                self.core.ration();
+            for (name, allowance, chore) in CHORES {
+                let head_start = ALLOWANCE - allowance;
+                self.core.spent = head_start;
                 chore(self);
                 self.pump();
-                busiest = busiest.max((self.core.spent, name));
+                busiest = busiest.max((self.core.spent - head_start, Some(name)));
             }
         }
         if self.core.is_stopping && !self.has_said_stopped && self.sessions.iter().all(Annex::is_empty) {
@@ -362,7 +384,6 @@ impl Broker {
     }
 
     fn work_mail(&mut self) {
-        self.renew();
         self.core.post.local.append(&mut self.core.post.later);
     }
 
@@ -390,7 +411,11 @@ impl Broker {
                     let Core { metered, metered_armed, timers, now, .. } = &mut self.core;
                     let due = metered.pop_front_if(|(time, _)| time <= now);
                     *metered_armed = Time::NEVER;
-                    timers.arm(Timer::Histograms, metered_armed, metered.front().map_or(Time::NEVER, |(time, _)| *time));
+                    timers.arm(
+                        Timer::Histograms,
+                        metered_armed,
+                        metered.front().map_or(Time::NEVER, |(time, _)| *time),
+                    );
                     self.with_host(due.unwrap_or_default().1, Host::review_histograms);
                 }
             }
@@ -417,7 +442,6 @@ impl Broker {
     }
 
     fn work_sessions(&mut self) {
-        self.renew();
         while !self.core.alarms.any()
             && !self.core.is_spent()
             && let Some(id) = self.core.blocked.pop_first()
@@ -442,11 +466,11 @@ impl Broker {
         !self.core.throttled.is_empty() && !(0..post.reactors()).any(|reactor| post.is_congested(reactor))
     }
 
-    /// Whether [`Broker::work`] has something to do at once.
+    /// Whether another turn is needed at once.
     pub fn has_work(&self) -> bool {
         let core = &self.core;
         !(core.post.local.is_empty() && core.post.later.is_empty() && core.busy.is_empty() && core.resumable.is_empty())
-            || !(self.loaded.is_empty() && self.ruins.is_empty())
+            || !(core.touched.is_empty() && self.loaded.is_empty() && self.ruins.is_empty())
             || (!core.blocked.is_empty() && !core.alarms.any())
             || core.journal.has_work()
             || self.replica.has_work()

@@ -31,7 +31,14 @@ pub struct Post {
 impl Post {
     pub fn new(reactor: u16, reactors: u16) -> Self {
         let outboxes = (0..reactors).map(|_| Outbox::default()).collect();
-        Self { reactor, local: VecDeque::new(), later: VecDeque::new(), outboxes, version: 0, moved: HashMap::default() }
+        Self {
+            reactor,
+            local: VecDeque::new(),
+            later: VecDeque::new(),
+            outboxes,
+            version: 0,
+            moved: HashMap::default(),
+        }
     }
 
     pub fn reactors(&self) -> u16 {
@@ -59,7 +66,11 @@ impl Post {
 
     #[inline]
     pub fn whereabouts(&self, connection: ConnectionId) -> u16 {
-        if self.moved.is_empty() { connection.birth } else { self.moved.get(&connection).copied().unwrap_or(connection.birth) }
+        if self.moved.is_empty() {
+            connection.birth
+        } else {
+            self.moved.get(&connection).copied().unwrap_or(connection.birth)
+        }
     }
 
     #[inline(always)]

@@ -57,7 +57,9 @@ impl Replica {
     /// Moves the mail that need wait no longer to `local`.
     fn release(&mut self, version: u64, local: &mut VecDeque<Mail>) {
         for early in &mut self.early {
-            while let Some(mail) = early.pop_front_if(|mail| !matches!(mail, Mail::Version(needed) if *needed > version)) {
+            while let Some(mail) =
+                early.pop_front_if(|mail| !matches!(mail, Mail::Version(needed) if *needed > version))
+            {
                 local.push_back(mail);
             }
         }
@@ -116,13 +118,19 @@ impl Broker {
         let applied = core.catalog.apply(change);
         core.post.version = core.catalog.version;
         match change {
-            Change::Put(Definition::Vhost(_)) => core.meters.vhosts.resize(core.catalog.vhosts.span(), Traffic::default()),
+            Change::Put(Definition::Vhost(_)) => {
+                core.meters.vhosts.resize(core.catalog.vhosts.span(), Traffic::default())
+            }
             Change::Delete(Definition::Vhost(_) | Definition::User(_)) => self.replica.review_connections(),
-            Change::Put(Definition::Policy(_)) | Change::Delete(Definition::Policy(_)) => self.replica.reconfigured = Some(0),
+            Change::Put(Definition::Policy(_)) | Change::Delete(Definition::Policy(_)) => {
+                self.replica.reconfigured = Some(0)
+            }
             _ => {}
         }
         let Some(key) = applied.queue else { return };
-        if let Some(record) = core.catalog.queues.get(key).filter(|record| record.definition.reactor == core.post.reactor) {
+        if let Some(record) =
+            core.catalog.queues.get(key).filter(|record| record.definition.reactor == core.post.reactor)
+        {
             let mut host = Box::new(Host::new(key, record.definition.clone(), record.holds_for.is_some(), core.now));
             host.configure(core);
             host.tend(core);

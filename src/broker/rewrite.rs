@@ -48,7 +48,7 @@ impl Scratch {
     #[inline]
     pub fn draft(
         &mut self,
-        mut envelope: Envelope<'_>,
+        envelope: Envelope<'_>,
         properties: &Properties<'_>,
         reply_to: Option<&[u8]>,
         body_size: u64,
@@ -66,7 +66,8 @@ impl Scratch {
         for (name, value) in headers.iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
             has_bcc |= name == b"BCC";
             if value.as_array().is_none() {
-                let reason = format!("invalid message: header '{}' must be an array of strings, got {value}", text(name));
+                let reason =
+                    format!("invalid message: header '{}' must be an array of strings, got {value}", text(name));
                 return Err(ReplyCode::PreconditionFailed.because(reason));
             }
             if more_keys.is_empty() {
@@ -81,7 +82,7 @@ impl Scratch {
         let (headers, reply_to) = (properties.headers.map(|_| self.headers.view()), reply_to.or(properties.reply_to));
         Properties { headers, reply_to, ..*properties }.write(&mut self.properties);
         let hidden_len = keys_in(properties.headers.unwrap_or_default(), "BCC").map(|key| key.len() + 1).sum();
-        envelope = Envelope { hidden_keys: &more_keys[..hidden_len], properties: &self.properties, ..envelope };
+        let envelope = Envelope { hidden_keys: &more_keys[..hidden_len], properties: &self.properties, ..envelope };
         Ok(Draft::new(envelope, body_size as usize))
     }
 
@@ -103,7 +104,14 @@ impl Scratch {
     }
 
     /// A message as a dead letter of `queue`, with its history brought up to date.
-    pub fn dead_letter(&mut self, message: &Message, queue: &[u8], death: Death, to: &DeadLetter, now: Time) -> Message {
+    pub fn dead_letter(
+        &mut self,
+        message: &Message,
+        queue: &[u8],
+        death: Death,
+        to: &DeadLetter,
+        now: Time,
+    ) -> Message {
         let envelope = message.envelope();
         let properties = envelope.decode();
         let headers = properties.headers.unwrap_or_default();
@@ -132,13 +140,19 @@ impl Scratch {
             (self.headers.put("x-first-death-exchange", exchange).put("x-first-death-queue", queue))
                 .put("x-first-death-reason", reason);
         }
-        self.headers.put("x-last-death-exchange", exchange).put("x-last-death-queue", queue).put("x-last-death-reason", reason);
+        self.headers
+            .put("x-last-death-exchange", exchange)
+            .put("x-last-death-queue", queue)
+            .put("x-last-death-reason", reason);
         self.properties.clear();
         Properties { headers: Some(self.headers.view()), expiration: None, ..properties }.write(&mut self.properties);
 
         let (routing_key, hidden_keys) =
             to.routing_key.as_deref().map_or((envelope.routing_key, envelope.hidden_keys), |key| (key, &[]));
-        Message::new(Envelope { exchange: &to.exchange, routing_key, hidden_keys, properties: &self.properties }, message.body())
+        Message::new(
+            Envelope { exchange: &to.exchange, routing_key, hidden_keys, properties: &self.properties },
+            message.body(),
+        )
     }
 }
 

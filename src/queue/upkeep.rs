@@ -9,9 +9,9 @@ const HIGH_PRIORITY_STREAK: u8 = 2;
 
 impl<A: Copy> Queue<A> {
     /// Does up to `budget` steps, each about one message's worth, keeping at most `share` bytes of ready messages in
-    /// memory. Returns whether there may be more to do at once.
+    /// memory, or all without one. Returns whether there may be more to do at once.
     #[inline]
-    pub fn work(&mut self, now: Time, share: usize, budget: &mut usize, out: &mut impl Outlet<A>) -> bool {
+    pub fn work(&mut self, now: Time, share: Option<usize>, budget: &mut usize, out: &mut impl Outlet<A>) -> bool {
         while *budget > 0 {
             // In this order: nothing is delivered past a requeue, an expiry or a trim that is under way.
             let stepped = self.settle_next(now, out)
@@ -25,6 +25,7 @@ impl<A: Copy> Queue<A> {
             if self.timeout_check <= now {
                 self.check_timeouts(now, out);
             }
+            let Some(share) = share else { return false };
             let share = if self.settings.lazy { share.min(self.lazy_share()) } else { share };
             match if self.ready.may_spill(share) { self.ready.spill(share, now, out) } else { 0 } {
                 0 => return false,

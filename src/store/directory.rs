@@ -99,7 +99,7 @@ fn check_format(layout: &Layout) -> Result<bool, Error> {
     }
     let text = String::from_utf8_lossy(&bytes);
     match text.lines().next().and_then(|line| line.strip_prefix(FORMAT_PREFIX)?.parse::<u64>().ok()) {
-        Some(version) if version == FORMAT_VERSION.into() => Ok(true),
+        Some(version) if version == u64::from(FORMAT_VERSION) => Ok(true),
         Some(version) if version > FORMAT_VERSION.into() => Err(Error::FutureFormat(layout.root.clone())),
         _ => Err(Error::Damaged { path, cause: "it names no format".into() }),
     }

@@ -46,7 +46,8 @@ impl Confirms {
 
     #[inline]
     pub fn expect(&mut self, number: u64, receipts: usize, returnable: Option<(Message, ReplyCode)>) {
-        self.expected.push(number, Expected { receipts: receipts as u32, is_taken: false, is_refused: false, returnable });
+        self.expected
+            .push(number, Expected { receipts: receipts as u32, is_taken: false, is_refused: false, returnable });
     }
 
     #[inline]

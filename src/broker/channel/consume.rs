@@ -76,17 +76,26 @@ impl Consumers {
     }
 
     fn add(&mut self, queue: Destination, subscription: Option<Subscription>) -> Key {
-        let holder = Holder { queue, key: Key::default(), subscription, unsettled: 0, seen: 0, owed: 0, is_owing: false };
+        let holder =
+            Holder { queue, key: Key::default(), subscription, unsettled: 0, seen: 0, owed: 0, is_owing: false };
         (self.asking, self.asked) = (self.holders.insert(holder), Some(queue));
         self.asking
     }
 }
 
 /// An integer argument of `basic.consume`.
-fn argument(arguments: Table<'_>, name: &str, min: i64, max: i64, queue: &impl std::fmt::Display) -> Result<Option<i64>, Exception> {
+fn argument(
+    arguments: Table<'_>,
+    name: &str,
+    min: i64,
+    max: i64,
+    queue: &impl std::fmt::Display,
+) -> Result<Option<i64>, Exception> {
     let Some(value) = arguments.get(name) else { return Ok(None) };
     value.as_int().filter(|number| (min..=max).contains(number)).map(Some).ok_or_else(|| {
-        let reason = format!("invalid arg '{name}' for consumer of {queue}: expected an integer from {min} to {max}, got {value}");
+        let reason = format!(
+            "invalid arg '{name}' for consumer of {queue}: expected an integer from {min} to {max}, got {value}"
+        );
         ReplyCode::PreconditionFailed.because(reason)
     })
 }
@@ -100,7 +109,9 @@ impl Channel {
         let Consumers { window, unacked, holders, prefetch, .. } = &mut self.consumers;
         if qos.global {
             if window.limit() == 0 && qos.prefetch_count != 0 {
-                for (_, unacked) in unacked.range_mut(0, u64::MAX).filter(|(_, unacked)| unacked.in_window == Some(false)) {
+                for (_, unacked) in
+                    unacked.range_mut(0, u64::MAX).filter(|(_, unacked)| unacked.in_window == Some(false))
+                {
                     unacked.in_window = Some(true);
                     window.occupy();
                 }
@@ -122,11 +133,14 @@ impl Channel {
 
     /// The tag for a new consumer.
     pub(super) fn consumer_tag(&self, asked: &[u8], cx: &mut Context<'_>) -> Result<Name, Exception> {
-        if self.consumers.by_tag.contains_key(asked) || self.reply_consumer.as_ref().is_some_and(|it| *it.tag == *asked) {
+        if self.consumers.by_tag.contains_key(asked) || self.reply_consumer.as_ref().is_some_and(|it| *it.tag == *asked)
+        {
             return Err(ReplyCode::NotAllowed.because(format!("attempt to reuse consumer tag '{}'", text(asked))));
         }
         if self.consumers.count() >= CONSUMERS_MAX {
-            return Err(ReplyCode::NotAllowed.because(format!("reached the limit of {CONSUMERS_MAX} consumers on a channel")));
+            return Err(
+                ReplyCode::NotAllowed.because(format!("reached the limit of {CONSUMERS_MAX} consumers on a channel"))
+            );
         }
         Ok(if asked.is_empty() { generated_name("amq.ctag", cx.core) } else { asked.into() })
     }
@@ -146,11 +160,19 @@ impl Channel {
             exclusive: it.exclusive,
             prefetch: self.consumers.prefetch,
             priority: argument(it.arguments, "x-priority", i64::MIN, i64::MAX, definition)?.unwrap_or(0),
-            timeout: argument(it.arguments, "x-consumer-timeout", 1, MILLIS_MAX, definition)?.map(|millis| Duration::from_millis(millis as u64)),
+            timeout: argument(it.arguments, "x-consumer-timeout", 1, MILLIS_MAX, definition)?
+                .map(|millis| Duration::from_millis(millis as u64)),
             window: self.consumers.window.clone(),
         };
         let Terms { no_ack, exclusive, prefetch, .. } = terms;
-        let subscription = Subscription { tag, queue: definition.name.clone(), no_ack, exclusive, prefetch, arguments: it.arguments.to_owned() };
+        let subscription = Subscription {
+            tag,
+            queue: definition.name.clone(),
+            no_ack,
+            exclusive,
+            prefetch,
+            arguments: it.arguments.to_owned(),
+        };
         let holder = self.consumers.add(queue, Some(subscription));
         self.ask(queue, Request::Consume(holder, Box::new(terms)), cx);
         Ok(())
@@ -206,7 +228,8 @@ impl Channel {
             return Ok(());
         }
         let (channel, millis) = (self.id.number, limit.as_millis());
-        let reason = format!("delivery acknowledgement on channel {channel} timed out. Timeout value used: {millis} ms");
+        let reason =
+            format!("delivery acknowledgement on channel {channel} timed out. Timeout value used: {millis} ms");
         Err(ReplyCode::PreconditionFailed.because(reason))
     }
 
@@ -240,8 +263,14 @@ impl Channel {
 
     /// Closes a holder that a queue made for a channel that has closed meanwhile.
     pub(super) fn disown(&mut self, answer: Option<Answer>, cx: &mut Context<'_>) {
-        if let (Some(Answer::Consuming(holder) | Answer::Got { holder, .. }), Some(queue)) = (answer, self.consumers.asked) {
-            self.post(queue.reactor, Mail::Settle { queue: queue.key, holder, settlement: Settlement::Close { seen: 0 } }, cx.core);
+        if let (Some(Answer::Consuming(holder) | Answer::Got { holder, .. }), Some(queue)) =
+            (answer, self.consumers.asked)
+        {
+            self.post(
+                queue.reactor,
+                Mail::Settle { queue: queue.key, holder, settlement: Settlement::Close { seen: 0 } },
+                cx.core,
+            );
         }
     }
 
@@ -255,13 +284,18 @@ impl Channel {
     }
 
     pub(super) fn close_holders(&mut self, cx: &mut Context<'_>) {
-        let fresh = Consumers { asked: self.consumers.asked, window: self.consumers.window.clone(), ..Consumers::default() };
+        let fresh =
+            Consumers { asked: self.consumers.asked, window: self.consumers.window.clone(), ..Consumers::default() };
         let consumers = std::mem::replace(&mut self.consumers, fresh);
         consumers.holders.iter().for_each(|(_, holder)| self.close_holder(holder, cx));
     }
 
     fn close_holder(&mut self, holder: &Holder, cx: &mut Context<'_>) {
         let settlement = Settlement::Close { seen: holder.seen };
-        self.post(holder.queue.reactor, Mail::Settle { queue: holder.queue.key, holder: holder.key, settlement }, cx.core);
+        self.post(
+            holder.queue.reactor,
+            Mail::Settle { queue: holder.queue.key, holder: holder.key, settlement },
+            cx.core,
+        );
     }
 }

@@ -82,7 +82,13 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn deliver_fetched(&mut self, holder: Key, delivery: &Delivery, messages: u32, cx: &mut Context<'_>) -> Result<(), Exception> {
+    pub(super) fn deliver_fetched(
+        &mut self,
+        holder: Key,
+        delivery: &Delivery,
+        messages: u32,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Exception> {
         let Delivery { message, redelivered, count, .. } = delivery;
         let envelope @ Envelope { exchange, routing_key, .. } = message.envelope();
         let delivery_tag = self.consumers.last_tag + 1;
@@ -124,7 +130,11 @@ impl Channel {
     fn reject_undeliverable(&mut self, key: Key, delivery: &Delivery, len: usize, cx: &mut Context<'_>) -> Exception {
         if let Some(holder) = self.consumers.holders.get(key).filter(|_| delivery.number != 0) {
             let settlement = Settlement::One(delivery.number, Verdict::Discard);
-            self.post(holder.queue.reactor, Mail::Settle { queue: holder.queue.key, holder: holder.key, settlement }, cx.core);
+            self.post(
+                holder.queue.reactor,
+                Mail::Settle { queue: holder.queue.key, holder: holder.key, settlement },
+                cx.core,
+            );
         } else {
             cx.core.meters.note_drop(cx.core.now, cx.link.vhost, "rejected", delivery.message.envelope());
         }

@@ -189,11 +189,19 @@ impl Channel {
         let method = Method::parse(payload).map_err(malformed)?;
         let verdict = |requeue, verdict| if requeue { verdict } else { Verdict::Discard };
         match method {
-            Method::BasicNack(it) => return self.settle(it.delivery_tag, it.multiple, verdict(it.requeue, Verdict::Returned), cx),
-            Method::BasicReject(it) => return self.settle(it.delivery_tag, false, verdict(it.requeue, Verdict::Failed), cx),
+            Method::BasicNack(it) => {
+                return self.settle(it.delivery_tag, it.multiple, verdict(it.requeue, Verdict::Returned), cx);
+            }
+            Method::BasicReject(it) => {
+                return self.settle(it.delivery_tag, false, verdict(it.requeue, Verdict::Failed), cx);
+            }
             _ => cx.core.spent += 16,
         }
-        if self.touched == 0 { self.serve(method, cx)? } else { self.fence(cx) }
+        if self.touched == 0 {
+            self.serve(method, cx)?
+        } else {
+            self.fence(cx)
+        }
         if self.is_waiting() {
             payload.clone_into(&mut self.request);
         }
@@ -222,7 +230,9 @@ impl Channel {
             Method::QueueDeclare(it) => self.declare_queue(it, cx)?,
             Method::QueueDelete(it) => self.delete_queue(it, cx)?,
             Method::QueuePurge(it) => self.purge(it, cx)?,
-            Method::ExchangeBind(_) | Method::ExchangeUnbind(_) | Method::QueueBind(_) | Method::QueueUnbind(_) => self.bind(method, cx)?,
+            Method::ExchangeBind(_) | Method::ExchangeUnbind(_) | Method::QueueBind(_) | Method::QueueUnbind(_) => {
+                self.bind(method, cx)?
+            }
 
             Method::BasicQos(it) => self.qos(it, cx)?,
             Method::BasicConsume(it) => self.consume(it, cx)?,
@@ -240,7 +250,9 @@ impl Channel {
             Method::TxRollback(_) => self.roll_back(cx)?,
             _ => {
                 let name = method::name(method.id());
-                return Err(ReplyCode::CommandInvalid.because(format!("unexpected {name} on channel {}", self.id.number)));
+                return Err(
+                    ReplyCode::CommandInvalid.because(format!("unexpected {name} on channel {}", self.id.number))
+                );
             }
         }
         Ok(())
@@ -337,7 +349,12 @@ impl Channel {
     #[cold]
     pub fn fail(&mut self, error: &Exception, (class, method): MethodId, cx: &mut Context<'_>) {
         if self.is_open() {
-            tracing::debug!(connection = cx.link.name, channel = self.id.number, error = error.to_string(), "closing a channel");
+            tracing::debug!(
+                connection = cx.link.name,
+                channel = self.id.number,
+                error = error.to_string(),
+                "closing a channel"
+            );
             self.release(cx);
             self.state = State::Closing;
             let text = error.reply_text();

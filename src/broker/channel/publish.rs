@@ -128,7 +128,8 @@ impl Channel {
         let immediate = route.traits.immediate;
         route.traits = rewrite::traits(&properties)?;
         route.traits.immediate = immediate;
-        let envelope = Envelope { exchange: exchange_name, routing_key, hidden_keys: &[], properties: header.properties };
+        let envelope =
+            Envelope { exchange: exchange_name, routing_key, hidden_keys: &[], properties: header.properties };
         let draft = cx.core.scratch.draft(envelope, &properties, reply_to, header.body_size, &mut route.more_keys)?;
         self.continue_with(draft, cx)
     }
@@ -162,7 +163,12 @@ impl Channel {
         let message = draft.finish();
         self.publisher.find_queues(message.envelope().properties, cx)?;
         self.traffic.add(Event::Published, 1);
-        cx.core.count_publish(cx.link.vhost, self.publisher.exchange, message.body().len(), self.publisher.route.queues.len());
+        cx.core.count_publish(
+            cx.link.vhost,
+            self.publisher.exchange,
+            message.body().len(),
+            self.publisher.route.queues.len(),
+        );
         if let Some(transaction) = &mut self.transaction {
             return transaction.stage(message, self.publisher.route.clone());
         }
@@ -177,7 +183,8 @@ impl Channel {
     pub(super) fn dispatch(&mut self, message: Message, route: &Route, cx: &mut Context<'_>) {
         let Route { queues, traits, mandatory, .. } = route;
         let may_be_reply = (queues.is_empty() || !route.more_keys.is_empty()) && message.envelope().exchange.is_empty();
-        let is_tracked = self.confirms.is_on() || self.transaction.is_some() || traits.immediate || (may_be_reply && *mandatory);
+        let is_tracked =
+            self.confirms.is_on() || self.transaction.is_some() || traits.immediate || (may_be_reply && *mandatory);
         let number = if is_tracked { self.next_receipt(cx) } else { 0 };
         let origin = Origin::Channel(self.id, number);
         let replies = if may_be_reply { self.send_replies(&message, &route.more_keys, origin, cx) } else { 0 };

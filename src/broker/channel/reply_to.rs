@@ -43,13 +43,20 @@ fn decode(address: &[u8], cx: &Context<'_>) -> Option<(ChannelId, u64)> {
     let mut bytes = [0; ADDRESS_LEN];
     let len = URL_SAFE_NO_PAD.decode_slice(address.strip_prefix(QUEUE)?.strip_prefix(b".")?, &mut bytes).ok()?;
     let mut reader = Reader::new(&bytes[..len]);
-    let (secret, index, generation, serial) = (reader.u64().ok()?, reader.u32().ok()?, reader.u32().ok()?, reader.u32().ok()?);
-    let channel = ChannelId { key: Key { index, generation }, serial, birth: reader.u16().ok()?, number: reader.u16().ok()? };
+    let (secret, index, generation, serial) =
+        (reader.u64().ok()?, reader.u32().ok()?, reader.u32().ok()?, reader.u32().ok()?);
+    let channel =
+        ChannelId { key: Key { index, generation }, serial, birth: reader.u16().ok()?, number: reader.u16().ok()? };
     (channel.birth < cx.core.post.reactors()).then_some((channel, secret))
 }
 
 impl Channel {
-    pub(super) fn consume_replies(&mut self, it: BasicConsume<'_>, tag: Name, cx: &mut Context<'_>) -> Result<(), Exception> {
+    pub(super) fn consume_replies(
+        &mut self,
+        it: BasicConsume<'_>,
+        tag: Name,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Exception> {
         if !it.no_ack {
             return Err(ReplyCode::PreconditionFailed.because("reply consumer cannot acknowledge"));
         }
@@ -70,12 +77,20 @@ impl Channel {
         }
         let (channel, secret) = decode(it.queue, cx).ok_or_else(|| cx.missing("queue", it.queue))?;
         self.wait = Wait::Answer;
-        cx.core.post.tell(channel, News::Reply(Reply { secret, vhost: cx.link.vhost, content: ReplyContent::Probe(self.id) }));
+        cx.core
+            .post
+            .tell(channel, News::Reply(Reply { secret, vhost: cx.link.vhost, content: ReplyContent::Probe(self.id) }));
         Ok(())
     }
 
     /// Sends a message to each reply address among its keys. Returns how many there are.
-    pub(super) fn send_replies(&mut self, message: &Message, more_keys: &[u8], origin: Origin, cx: &mut Context<'_>) -> usize {
+    pub(super) fn send_replies(
+        &mut self,
+        message: &Message,
+        more_keys: &[u8],
+        origin: Origin,
+        cx: &mut Context<'_>,
+    ) -> usize {
         let address = Address { key: message.envelope().routing_key, more_keys, properties: &[] };
         let (mut count, mut seen) = (0, std::collections::BTreeSet::new());
         for key in address.keys().filter(|key| key.starts_with(QUEUE) && (more_keys.is_empty() || seen.insert(*key))) {
@@ -88,7 +103,8 @@ impl Channel {
     }
 
     pub(super) fn on_reply(&mut self, reply: Reply, cx: &mut Context<'_>) -> Result<(), Exception> {
-        let consumer = self.reply_consumer.as_ref().filter(|it| it.secret == reply.secret && reply.vhost == cx.link.vhost);
+        let consumer =
+            self.reply_consumer.as_ref().filter(|it| it.secret == reply.secret && reply.vhost == cx.link.vhost);
         let Some(consumer) = consumer else {
             News::Reply(reply).bounce(&mut cx.core.post);
             return Ok(());
@@ -109,7 +125,8 @@ impl Channel {
         cx.core.post.receipt(origin, Receipt::Taken);
         self.consumers.last_tag += 1;
         let delivery_tag = self.consumers.last_tag;
-        let method = BasicDeliver { consumer_tag: &consumer.tag, delivery_tag, redelivered: false, exchange, routing_key };
+        let method =
+            BasicDeliver { consumer_tag: &consumer.tag, delivery_tag, redelivered: false, exchange, routing_key };
         write_message(self.id.number, method, &message, envelope, 0, cx).map_err(|len| too_large(len, cx))?;
         self.count(Event::DeliveredNoAck, cx);
         Ok(())

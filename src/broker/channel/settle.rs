@@ -17,7 +17,13 @@ impl Consumers {
 
 impl Channel {
     #[inline]
-    pub(super) fn settle(&mut self, tag: u64, multiple: bool, verdict: Verdict, cx: &mut Context<'_>) -> Result<(), Exception> {
+    pub(super) fn settle(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        verdict: Verdict,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Exception> {
         let unacked = &mut self.consumers.unacked;
         let is_all = multiple && tag == 0;
         if !is_all && unacked.get_mut(tag).is_none_or(|unacked| unacked.verdict.is_some()) {
@@ -61,7 +67,12 @@ impl Channel {
                 self.consumers.window.release();
             }
             if self.consumers.unacked.front().is_none_or(|(tag, next)| tag > last || next.holder != unacked.holder) {
-                self.tell_queue(unacked.holder, Settlement::UpTo(unacked.number, verdict), std::mem::take(&mut run), cx);
+                self.tell_queue(
+                    unacked.holder,
+                    Settlement::UpTo(unacked.number, verdict),
+                    std::mem::take(&mut run),
+                    cx,
+                );
             }
         }
     }
@@ -92,7 +103,11 @@ impl Channel {
         }
         if self.is_transactional() {
             let undecided = self.consumers.unacked.iter_from(0).filter(|(_, unacked)| unacked.verdict.is_none());
-            undecided.map(|(tag, _)| tag).collect::<Vec<_>>().into_iter().for_each(|tag| self.carry_out_verdict(tag, cx));
+            undecided
+                .map(|(tag, _)| tag)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|tag| self.carry_out_verdict(tag, cx));
         } else {
             self.settle_up_to(u64::MAX, Verdict::Returned, cx);
         }
@@ -116,7 +131,11 @@ impl Channel {
         while !self.consumers.starved.is_empty() && !self.consumers.is_offering && self.consumers.window.has_room() {
             if let Some(holder) = self.consumers.starved.pop_front().and_then(|key| self.consumers.holders.get(key)) {
                 self.consumers.is_offering = true;
-                self.post(holder.queue.reactor, Mail::Wake { queue: holder.queue.key, holder: holder.key, channel: self.id }, cx.core);
+                self.post(
+                    holder.queue.reactor,
+                    Mail::Wake { queue: holder.queue.key, holder: holder.key, channel: self.id },
+                    cx.core,
+                );
             }
         }
     }

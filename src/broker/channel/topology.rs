@@ -57,7 +57,8 @@ impl Context<'_> {
     fn find_real_queue(&self, name: &[u8]) -> Result<Option<Destination>, Exception> {
         let queue = self.find_queue(name)?.map(|(queue, _)| queue);
         if queue.is_none() && self.find_shard(name)?.is_some() {
-            let reason = format!("'{}' stands for the shards of an exchange, and cannot be changed as a queue", text(name));
+            let reason =
+                format!("'{}' stands for the shards of an exchange, and cannot be changed as a queue", text(name));
             return Err(ReplyCode::PreconditionFailed.because(reason));
         }
         Ok(queue)
@@ -109,7 +110,8 @@ impl Channel {
             return Err(ReplyCode::AccessRefused.because(format!("deletion of system {exchange} not allowed")));
         }
         guard.exchange(Right::Configure, &name)?;
-        match guard.catalog.exchange_named(&guard.vhost.definition.name, &name).map(|record| record.definition.clone()) {
+        match guard.catalog.exchange_named(&guard.vhost.definition.name, &name).map(|record| record.definition.clone())
+        {
             Some(exchange) if it.if_unused => self.define(Command::DeleteUnused(exchange), cx),
             Some(exchange) => self.define(Command::Delete(Definition::Exchange(exchange)), cx),
             None => self.reply(it.no_wait, ExchangeDeleteOk {}, cx),
@@ -205,7 +207,12 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn complete_topology(&mut self, method: Method<'_>, answer: Answer, cx: &mut Context<'_>) -> Result<(), Exception> {
+    pub(super) fn complete_topology(
+        &mut self,
+        method: Method<'_>,
+        answer: Answer,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Exception> {
         let (messages, consumers) = match (answer, method) {
             (Answer::Defined(outcome), _) => match *outcome {
                 Err(refusal) => return Err(refusal.error),

@@ -36,7 +36,8 @@ impl Transaction {
         self.weight += message.weight() + size_of_val(&route) + size_of_val(&route.queues[..]);
         if self.weight > TRANSACTION_MAX {
             *self = Self::default();
-            let reason = format!("the transaction is larger than the limit of {TRANSACTION_MAX} bytes; commit more often");
+            let reason =
+                format!("the transaction is larger than the limit of {TRANSACTION_MAX} bytes; commit more often");
             return Err(ReplyCode::PreconditionFailed.because(reason));
         }
         self.publishes.push_back((message, route));
@@ -100,7 +101,8 @@ impl Channel {
         }
         if self.confirms.has_refusal || !self.is_open() {
             self.wait = Wait::Nothing;
-            return Err(ReplyCode::PreconditionFailed.because("partial tx completion: a queue refused a message or could not store it"));
+            return Err(ReplyCode::PreconditionFailed
+                .because("partial tx completion: a queue refused a message or could not store it"));
         }
         for _ in 0..SLICE {
             let Some(tag) = self.transaction.as_mut().and_then(|transaction| transaction.settled.pop_front()) else {

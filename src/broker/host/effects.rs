@@ -41,7 +41,11 @@ impl Effects<'_> {
 impl Outlet<Recipient> for Effects<'_> {
     #[inline]
     fn deliver(&mut self, to: Recipient, delivery: Delivery, waited: Duration) {
-        self.count_delivery(if delivery.number == 0 { Event::DeliveredNoAck } else { Event::Delivered }, &delivery, waited);
+        self.count_delivery(
+            if delivery.number == 0 { Event::DeliveredNoAck } else { Event::Delivered },
+            &delivery,
+            waited,
+        );
         self.core.post.tell(to.channel, News::Deliver(to.holder, delivery));
     }
 

@@ -22,8 +22,6 @@ use crate::time::Time;
 
 /// The memory that one queue's ready messages may take.
 const SHARE: usize = 16 << 20;
-/// Once all of a reactor's queues take this much, each gets a small share.
-pub const SHARES_MAX: usize = 48 << 20;
 const SMALL_SHARE: usize = 256 << 10;
 const HEAVY: usize = 2 << 20;
 /// The steps of one slice of a queue's work.
@@ -88,7 +86,9 @@ impl Host {
     /// Takes its settings from its arguments and the policies as they now are.
     pub fn configure(&mut self, core: &mut Core) {
         let vhost = core.catalog.vhost_named(&self.site.definition.vhost).filter(|_| !self.is_holding);
-        if let Some(settings) = vhost.map(|vhost| vhost.settings(&self.site.definition)).filter(|it| it != self.queue.settings()) {
+        if let Some(settings) =
+            vhost.map(|vhost| vhost.settings(&self.site.definition)).filter(|it| it != self.queue.settings())
+        {
             self.site.dead_letter.clone_from(&settings.dead_letter);
             self.queue.reconfigure(settings, core.now);
         }
@@ -183,11 +183,7 @@ impl Host {
         // A queue that is waiting for its turn does just enough to keep up with its mail.
         let slice = if self.is_busy { 4 } else { SLICE };
         let (mut budget, now) = (slice, core.now);
-        let share = match core.ready_weight {
-            _ if now < core.spills_resume => usize::MAX / 2,
-            ..SHARES_MAX => SHARE,
-            _ => SMALL_SHARE,
-        };
+        let share = (now >= core.spills_resume).then_some(if core.is_short_of_memory() { SMALL_SHARE } else { SHARE });
         loop {
             let has_more = self.queue.work(now, share, &mut budget, &mut Effects { site: &mut self.site, core });
             let has_served = !self.requests.is_empty() && self.serve_next(core);
@@ -201,7 +197,8 @@ impl Host {
         }
         core.spent += slice - budget;
 
-        let deadline = self.queue.next_deadline().min(if self.is_doomed { Time::NEVER } else { self.queue.unused_at() });
+        let deadline =
+            self.queue.next_deadline().min(if self.is_doomed { Time::NEVER } else { self.queue.unused_at() });
         if !self.is_busy {
             core.timers.arm(Timer::Queue(self.site.key), &mut self.armed, deadline);
         }

@@ -31,7 +31,9 @@ impl Host {
                     }
                     other => other,
                 };
-                let Poll::Ready(answer) = self.get(keeper, core) else { return self.defer(asker, Request::Get(keeper)) };
+                let Poll::Ready(answer) = self.get(keeper, core) else {
+                    return self.defer(asker, Request::Get(keeper));
+                };
                 answer
             }
             Request::Consume(holder, terms) => match self.queue.consume(Recipient { channel, holder }, *terms) {
@@ -40,7 +42,9 @@ impl Host {
                     self.site.definition.consumers.store(self.queue.consumer_count(), Relaxed);
                     Answer::Consuming(key)
                 }
-                None => Answer::Refused(ReplyCode::AccessRefused.because(format!("{} in exclusive use", self.site.definition))),
+                None => Answer::Refused(
+                    ReplyCode::AccessRefused.because(format!("{} in exclusive use", self.site.definition)),
+                ),
             },
             Request::Cancel(holder) => {
                 self.queue.cancel(holder, core.now);

@@ -104,7 +104,8 @@ impl Chunk {
         let frame_len = body.payload_max + OVERHEAD;
         let payloads = body.message.body().chunks(body.payload_max).skip(skip / frame_len);
         skip %= frame_len;
-        let frames = payloads.map(|payload| [&body.prefixes[usize::from(payload.len() < body.payload_max)][..], payload, &[END]]);
+        let frames = payloads
+            .map(|payload| [&body.prefixes[usize::from(payload.len() < body.payload_max)][..], payload, &[END]]);
         frames.flatten().all(|piece| {
             let skipped = skip.min(piece.len());
             skip -= skipped;
@@ -138,10 +139,15 @@ impl Output {
         self.len() == 0
     }
 
-    /// Points `slices` at the next bytes to send. Returns how many of them it used.
-    pub fn gather<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+    /// Points `slices` at the next bytes to send, `limit` at most. Returns how many of them it used.
+    pub fn gather<'a>(&'a self, slices: &mut [IoSlice<'a>], mut limit: usize) -> usize {
         let mut count = 0;
-        let mut push = |bytes| slices.get_mut(count).map(|slice| (*slice, count) = (IoSlice::new(bytes), count + 1)).is_some();
+        let mut push = |bytes: &'a [u8]| {
+            slices[count] = IoSlice::new(&bytes[..bytes.len().min(limit)]);
+            limit -= slices[count].len();
+            count += 1;
+            limit > 0 && count < slices.len()
+        };
         let skips = std::iter::once(self.sent).chain(std::iter::repeat(0));
         if self.chunks.iter().zip(skips).all(|(chunk, skip)| chunk.pieces(skip, &mut push)) && !self.tail.is_empty() {
             push(&self.tail);
@@ -194,7 +200,8 @@ impl Output {
             return frame::write_body(&mut self.tail, channel, message.body(), frame_max);
         }
         let payload_max = frame_max - OVERHEAD;
-        let prefixes = [payload_max, message.body().len() % payload_max].map(|size| frame::prefix(Kind::Body, channel, size));
+        let prefixes =
+            [payload_max, message.body().len() % payload_max].map(|size| frame::prefix(Kind::Body, channel, size));
         let body = Chunk::Body(Body { message: message.clone(), payload_max, prefixes });
         self.seal();
         self.chunks_len += body.len();

@@ -39,7 +39,8 @@ fn credentials<'a>(mechanism: &str, response: &'a [u8]) -> Option<(&'a [u8], &'a
 /// Zero asks for no limit, and gets ours.
 fn agree<T: Ord + Default + Copy + std::fmt::Display>(name: &str, asked: T, offered: T) -> Result<T, Exception> {
     if asked > offered {
-        return Err(ReplyCode::NotAllowed.because(format!("negotiated {name} = {asked} is higher than the maximum allowed ({offered})")));
+        return Err(ReplyCode::NotAllowed
+            .because(format!("negotiated {name} = {asked} is higher than the maximum allowed ({offered})")));
     }
     Ok(if asked == T::default() { offered } else { asked })
 }
@@ -66,15 +67,27 @@ impl Session {
             .put("version", env!("CARGO_PKG_VERSION"));
         let is_certified = cx.link.peer.tls.as_ref().is_some_and(|tls| tls.user.is_some());
         let mechanisms = LongStr(if is_certified { b"PLAIN AMQPLAIN EXTERNAL" } else { b"PLAIN AMQPLAIN" });
-        cx.send(0, ConnectionStart { major: 0, minor: 9, properties: properties.view(), mechanisms, locales: LongStr(b"en_US") });
+        cx.send(
+            0,
+            ConnectionStart {
+                major: 0,
+                minor: 9,
+                properties: properties.view(),
+                mechanisms,
+                locales: LongStr(b"en_US"),
+            },
+        );
         self.phase = Phase::Starting;
     }
 
     pub(super) fn log_in(&mut self, start: ConnectionStartOk<'_>, core: &mut Core) -> Result<(), Exception> {
         self.link.properties = start.properties.to_owned();
         self.link.capabilities = Capabilities::of(&self.link.properties);
-        let Some(mechanism) = ["PLAIN", "AMQPLAIN", "EXTERNAL"].into_iter().find(|name| name.as_bytes() == start.mechanism) else {
-            return Err(ReplyCode::CommandInvalid.because(format!("unknown authentication mechanism '{}'", text(start.mechanism))));
+        let Some(mechanism) =
+            ["PLAIN", "AMQPLAIN", "EXTERNAL"].into_iter().find(|name| name.as_bytes() == start.mechanism)
+        else {
+            return Err(ReplyCode::CommandInvalid
+                .because(format!("unknown authentication mechanism '{}'", text(start.mechanism))));
         };
         match self.authenticate(mechanism, start.response.0, core) {
             Ok(user) => {
@@ -89,7 +102,9 @@ impl Session {
                     self.finish(core);
                     return Ok(());
                 }
-                let reason = format!("Login was refused using authentication mechanism {mechanism}. For details see the broker's log.");
+                let reason = format!(
+                    "Login was refused using authentication mechanism {mechanism}. For details see the broker's log."
+                );
                 Err(ReplyCode::AccessRefused.because(reason))
             }
         }
@@ -103,8 +118,10 @@ impl Session {
             let (name, password) = credentials(mechanism, response).ok_or("the credentials are malformed")?;
             (name, Some(password))
         };
-        let user = core.catalog.users.get(name).filter(|user| password.is_none_or(|password| user.password.accepts(password)));
-        let user = user.ok_or_else(|| format!("invalid credentials for user '{}'", text(&name[..name.len().min(255)])))?;
+        let user =
+            core.catalog.users.get(name).filter(|user| password.is_none_or(|password| user.password.accepts(password)));
+        let user =
+            user.ok_or_else(|| format!("invalid credentials for user '{}'", text(&name[..name.len().min(255)])))?;
         if user.is_loopback_only() && !self.link.peer.remote.ip().is_loopback() {
             return Err(format!("user '{}' can connect only from this machine", user.name));
         }
@@ -114,7 +131,8 @@ impl Session {
     pub(super) fn tune(&mut self, tune: ConnectionTuneOk) -> Result<(), Exception> {
         let frame_max = agree("frame_max", tune.frame_max, FRAME_MAX)? as usize;
         if frame_max < FRAME_MAX_MIN {
-            let reason = format!("negotiated frame_max = {frame_max} is lower than the minimum allowed ({FRAME_MAX_MIN})");
+            let reason =
+                format!("negotiated frame_max = {frame_max} is lower than the minimum allowed ({FRAME_MAX_MIN})");
             return Err(ReplyCode::NotAllowed.because(reason));
         }
         self.link.channel_max = agree("channel_max", tune.channel_max, CHANNEL_MAX)?;

@@ -162,7 +162,8 @@ impl Session {
             }
             return Ok(());
         }
-        let unexpected = |what: &str| ReplyCode::UnexpectedFrame.because(format!("{what} on channel {}", frame.channel));
+        let unexpected =
+            |what: &str| ReplyCode::UnexpectedFrame.because(format!("{what} on channel {}", frame.channel));
         let method = match (frame.kind, frame.channel) {
             (Kind::Heartbeat, 0) => return Ok(()),
             (Kind::Heartbeat, _) => return Err(unexpected("heartbeat")),
@@ -182,7 +183,11 @@ impl Session {
                 tracing::debug!(connection = self.link.name, reason = ?text(close.text), "closed by the client");
                 self.phase = Phase::Draining;
             }
-            _ => return Err(ReplyCode::ChannelError.because(format!("unexpected {} on channel 0", method::name(method.id())))),
+            _ => {
+                return Err(
+                    ReplyCode::ChannelError.because(format!("unexpected {} on channel 0", method::name(method.id())))
+                );
+            }
         }
         Ok(())
     }
@@ -213,17 +218,24 @@ impl Session {
             _ => return Err(ReplyCode::ChannelError.because(format!("expected 'channel.open' on channel {number}"))),
         }
         if number > limit {
-            return Err(ReplyCode::NotAllowed.because(format!("channel {number} is above the negotiated channel_max ({limit})")));
+            return Err(ReplyCode::NotAllowed
+                .because(format!("channel {number} is above the negotiated channel_max ({limit})")));
         }
-        let user = core.catalog.users.get(&self.link.user).ok_or_else(|| ReplyCode::ConnectionForced.because("the user was deleted"))?;
+        let user = core
+            .catalog
+            .users
+            .get(&self.link.user)
+            .ok_or_else(|| ReplyCode::ConnectionForced.because("the user was deleted"))?;
         let seat = user.channels.take(user.max_channels).map_err(|limit| {
-            ReplyCode::NotAllowed.because(format!("number of channels opened for user '{}' has reached the limit ({limit})", user.name))
+            ReplyCode::NotAllowed
+                .because(format!("number of channels opened for user '{}' has reached the limit ({limit})", user.name))
         })?;
         if self.channels.len() <= usize::from(number) {
             self.channels.resize_with(usize::from(number) + 1, || None);
         }
         self.serial = self.serial.wrapping_add(1);
-        self.channels[usize::from(number)] = Some(Box::new(Channel::new(self.link.id.channel(number, self.serial), seat)));
+        self.channels[usize::from(number)] =
+            Some(Box::new(Channel::new(self.link.id.channel(number, self.serial), seat)));
         core.meters.churn.channels_opened += 1;
         Context { link: &mut self.link, core }.send(number, ChannelOpenOk::default());
         Ok(())

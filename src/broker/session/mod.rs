@@ -144,7 +144,9 @@ impl Session {
             return self.hear_own(news, core);
         }
         let channel = self.channels.get_mut(usize::from(id.number)).and_then(Option::as_mut);
-        let Some(channel) = channel.filter(|channel| channel.id.serial == id.serial) else { return news.bounce(&mut core.post) };
+        let Some(channel) = channel.filter(|channel| channel.id.serial == id.serial) else {
+            return news.bounce(&mut core.post);
+        };
         let was_waiting = channel.is_waiting();
         if let Err((error, cause)) = channel.hear(news, &mut Context { link: &mut self.link, core }) {
             self.fail_channel(id.number, &error, cause, core);
@@ -295,7 +297,11 @@ impl Session {
             self.last_read = core.now;
         }
         if self.silence_deadline() <= core.now {
-            tracing::warn!(connection = self.link.name, heartbeat = self.link.heartbeat, "closing a connection: missed heartbeats");
+            tracing::warn!(
+                connection = self.link.name,
+                heartbeat = self.link.heartbeat,
+                "closing a connection: missed heartbeats"
+            );
         }
         if self.deadline.min(self.silence_deadline()) <= core.now {
             self.deadline = Time::NEVER;

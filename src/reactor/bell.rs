@@ -1,0 +1,36 @@
+//! Wakes a reactor, with a system call only if it is asleep.
+//!
+//! The sleeper raises its flag and then looks at its rings. A sender fills a ring and then looks at the flag. With a
+//! full fence between the two steps on each side, at least one of them sees what the other did.
+
+#[cfg(not(loom))]
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+
+#[cfg(loom)]
+use loom::sync::atomic::{AtomicBool, Ordering, fence};
+
+#[derive(Debug, Default)]
+pub struct Bell {
+    is_asleep: AtomicBool,
+}
+
+impl Bell {
+    /// After this, the sleeper must look once more for work before it sleeps.
+    #[inline]
+    pub fn doze(&self) {
+        self.is_asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub fn rise(&self) {
+        self.is_asleep.store(false, Ordering::Relaxed);
+    }
+
+    /// Call it after leaving work for the sleeper. Returns whether the caller must wake it.
+    #[inline]
+    pub fn ring(&self) -> bool {
+        fence(Ordering::SeqCst);
+        self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,98 @@
+//! One client's socket, and what is known of its readiness.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::Shutdown;
+
+use mio::event::Event;
+use mio::net::TcpStream;
+
+use crate::broker::{ConnectionId, Output};
+
+/// Bounds the time that one connection's write takes out of a turn.
+const WRITE_MAX: usize = 1 << 20;
+
+pub struct Socket {
+    pub stream: TcpStream,
+    pub id: ConnectionId,
+    /// Events are edges, so readiness is remembered until a call shows that it is over.
+    pub is_readable: bool,
+    pub is_writable: bool,
+    /// The client has closed its side, maybe behind bytes that have not been read.
+    pub is_closed_by_peer: bool,
+    /// It is in the reactor's line of sockets to read.
+    pub is_in_line: bool,
+    is_finished: bool,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, id: ConnectionId) -> Self {
+        Self {
+            stream,
+            id,
+            is_readable: false,
+            is_writable: true,
+            is_closed_by_peer: false,
+            is_in_line: false,
+            is_finished: false,
+        }
+    }
+
+    /// Returns whether output that had to wait can go now.
+    #[inline]
+    pub fn note(&mut self, event: &Event) -> bool {
+        self.is_closed_by_peer |= event.is_read_closed() || event.is_error();
+        self.is_readable |= event.is_readable() || self.is_closed_by_peer;
+        let has_opened = !self.is_writable && (event.is_writable() || event.is_error() || event.is_write_closed());
+        self.is_writable |= has_opened;
+        has_opened
+    }
+
+    /// Returns how many bytes there were, which may be none. The end of the stream is an error.
+    #[inline]
+    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.stream.read(buffer) {
+            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+            Ok(len) => {
+                // A short read has emptied the socket, which saves the call that would say so.
+                self.is_readable = len == buffer.len() || self.is_closed_by_peer;
+                Ok(len)
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                self.is_readable = error.kind() == ErrorKind::Interrupted;
+                Ok(0)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Writes once. Returns whether more could be written at once.
+    #[inline]
+    pub fn write(&mut self, output: &mut Output) -> io::Result<bool> {
+        if output.is_empty() || !self.is_writable {
+            return Ok(false);
+        }
+        let written = match output.contiguous() {
+            Some(bytes) => self.stream.write(&bytes[..bytes.len().min(WRITE_MAX)]),
+            None => {
+                let mut slices = [IoSlice::new(&[]); 256];
+                let count = output.gather(&mut slices, WRITE_MAX);
+                self.stream.write_vectored(&slices[..count])
+            }
+        };
+        match written {
+            Ok(len) => output.advance(len),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.is_writable = false,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        Ok(self.is_writable && !output.is_empty())
+    }
+
+    /// Closes the sending side only. Closing with input unread would reset the connection, and lose the last frames.
+    pub fn finish(&mut self) {
+        if !std::mem::replace(&mut self.is_finished, true) {
+            // If it fails, the client has already gone, and the next read says so.
+            let _ = self.stream.shutdown(Shutdown::Write);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Times a reactor's turns, and reports those that run long.
+
+use std::time::Duration;
+
+use super::system;
+use crate::broker::meters::{LongTurn, Meters};
+use crate::time::Time;
+
+const LONG: Duration = Duration::from_micros(250);
+const LONG_TURNS_KEPT: usize = 64;
+/// A turn this long is also logged, though not more often than the interval.
+const ALARMING: Duration = Duration::from_millis(100);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Reading the CPU clock is a system call, so it is read this rarely, and never before a turn's output has left.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
+
+pub struct Stopwatch {
+    sampled_at: Time,
+    cpu: Duration,
+    /// The time since the sample that is known to have been spent computing.
+    accounted: Duration,
+    next_log: Time,
+}
+
+impl Stopwatch {
+    pub fn new(now: Time) -> Self {
+        Self { sampled_at: now, cpu: system::cpu_time(), accounted: Duration::ZERO, next_log: now }
+    }
+
+    pub fn spun(&mut self, time: Duration) {
+        self.accounted += time;
+    }
+
+    #[inline]
+    pub fn turn(&mut self, began: Time, ended: Time, activity: &'static str, meters: &mut Meters) {
+        let length = ended - began;
+        meters.turns.saturating_record(length.as_nanos() as u64);
+        meters.busy += length;
+        if length < LONG && ended - self.sampled_at < SAMPLE_INTERVAL {
+            self.accounted += length;
+            return;
+        }
+        let (before, accounted) = (self.cpu, self.accounted);
+        (self.sampled_at, self.cpu, self.accounted) = (ended, system::cpu_time(), Duration::ZERO);
+        if length < LONG {
+            return;
+        }
+        let cpu = self.cpu.saturating_sub(before + accounted).min(length);
+        if meters.long_turns.len() == LONG_TURNS_KEPT {
+            meters.long_turns.pop_front();
+        }
+        meters.long_turns.push_back(LongTurn { time: began, length, cpu, activity });
+        if length >= ALARMING && ended >= self.next_log {
+            self.next_log = ended + LOG_INTERVAL;
+            let state = if cpu > length / 2 { "computing" } else { "descheduled" };
+            tracing::warn!(?length, ?cpu, activity, state, "a reactor's turn ran long");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The clock, cores and descriptor limit of the operating system.
+
+use std::io;
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::time::Time;
+
+/// Wall time at start, moved on by the monotonic clock, so that setting the clock disturbs no timer.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    started: Instant,
+    wall: Time,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { started: Instant::now(), wall: Time(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.wall + self.started.elapsed()
+    }
+}
+
+/// How long this thread has been computing. It takes a system call.
+pub fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes to `time` alone.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Raises the limit on open files as far as allowed, and returns it.
+pub fn raise_descriptor_limit() -> u64 {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap_or(0)
+}
+
+/// The cores that this thread may run on.
+#[cfg(target_os = "linux")]
+pub fn allowed_cores() -> Vec<usize> {
+    // SAFETY: a set of zeros is empty, and the calls stay within its size.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &raw mut set);
+        (0..libc::CPU_SETSIZE as usize).filter(|core| libc::CPU_ISSET(*core, &set)).collect()
+    }
+}
+
+/// Keeps this thread on these cores.
+#[cfg(target_os = "linux")]
+pub fn pin(cores: &[usize]) -> io::Result<()> {
+    // SAFETY: a set of zeros is empty, and the calls stay within its size.
+    let status = unsafe {
+        let mut set = std::mem::zeroed();
+        cores.iter().filter(|core| **core < libc::CPU_SETSIZE as usize).for_each(|core| libc::CPU_SET(*core, &mut set));
+        libc::sched_setaffinity(0, size_of::<libc::cpu_set_t>(), &raw const set)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn allowed_cores() -> Vec<usize> {
+    (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
+}
+
+/// Only Linux pins threads. Elsewhere the system places them.
+#[cfg(not(target_os = "linux"))]
+pub fn pin(cores: &[usize]) -> io::Result<()> {
+    if cores.iter().all(|core| allowed_cores().contains(core)) {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::InvalidInput.into())
+    }
+}

@@ -1,0 +1,40 @@
+//! What a server is started with.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The settings of a [`Server`](crate::Server). Start from [`Config::new`], and change what you need.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where to serve AMQP. Port 0 takes a free one.
+    pub amqp: SocketAddr,
+    /// Where definitions and messages are stored. It is created if need be.
+    pub data_dir: PathBuf,
+    /// One reactor is pinned to each. With none, there is one reactor, unpinned.
+    pub cores: Vec<usize>,
+    /// How long a reactor spins for more work before it sleeps.
+    pub busy_poll: Duration,
+    /// Publishers are blocked while the process takes more bytes than this. By default, 60 % of what it may have.
+    pub memory_limit: Option<u64>,
+    /// Publishers are blocked while fewer bytes than this are free for the data directory.
+    pub disk_free_limit: u64,
+    /// Keeps every queue off its declarer's reactor, so that tests cross the rings.
+    pub(crate) places_remotely: bool,
+}
+
+impl Config {
+    /// One unpinned reactor, on a free port of the loopback address.
+    pub fn new(data_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            amqp: (Ipv4Addr::LOCALHOST, 0).into(),
+            data_dir: data_dir.into(),
+            cores: Vec::new(),
+            busy_poll: Duration::ZERO,
+            memory_limit: None,
+            disk_free_limit: 50_000_000,
+            places_remotely: false,
+        }
+    }
+}

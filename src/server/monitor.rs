@@ -1,0 +1,102 @@
+//! Watches memory and disk space, and tells the reactors when either runs low.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::Config;
+use crate::broker::{Alarms, Mail};
+use crate::reactor::Door;
+use crate::store::Disk;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+
+/// The monitor's last readings, in bytes.
+#[derive(Debug, Default)]
+pub struct Gauges {
+    pub memory_limit: u64,
+    pub disk_free_limit: u64,
+    pub memory_used: AtomicU64,
+    pub disk_free: AtomicU64,
+    pub memory_alarm: AtomicBool,
+    pub disk_alarm: AtomicBool,
+}
+
+pub struct Monitor {
+    pub gauges: Arc<Gauges>,
+    system: System,
+    data_dir: PathBuf,
+    doors: Arc<[Arc<Door>]>,
+    alarms: Alarms,
+}
+
+fn own_process(system: &mut System) -> Option<&sysinfo::Process> {
+    let (pid, memory) =
+        (Pid::from_u32(std::process::id()), ProcessRefreshKind::nothing().without_tasks().with_memory());
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
+    system.process(pid)
+}
+
+impl Monitor {
+    pub fn new(config: &Config, doors: Arc<[Arc<Door>]>) -> Result<Self, sysinfo::Error> {
+        let mut system = System::new()?;
+        let memory_limit = config.memory_limit.unwrap_or_else(|| {
+            system.refresh_memory();
+            let (host, cgroup) =
+                (system.total_memory(), own_process(&mut system).and_then(sysinfo::Process::cgroup_limits));
+            cgroup.map_or(host, |limits| limits.total_memory.min(host)) / 10 * 6
+        });
+        let gauges = Arc::new(Gauges { memory_limit, disk_free_limit: config.disk_free_limit, ..Gauges::default() });
+        Ok(Self { gauges, system, data_dir: config.data_dir.clone(), doors, alarms: Alarms::default() })
+    }
+
+    /// Runs until the sender of `stop` is dropped.
+    pub fn run(mut self, stop: &mpsc::Receiver<()>) {
+        while stop.recv_timeout(INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+            self.check();
+        }
+    }
+
+    pub fn check(&mut self) {
+        let Gauges { memory_limit, disk_free_limit, .. } = *self.gauges;
+        if self.alarms.memory {
+            release_freed_memory();
+        }
+        let memory_used = own_process(&mut self.system).map_or(0, sysinfo::Process::memory);
+        let disk_free = Disk::free_bytes(&self.data_dir).unwrap_or(0);
+        let alarms = Alarms { memory: memory_used > memory_limit, disk: disk_free < disk_free_limit };
+        self.gauges.memory_used.store(memory_used, Relaxed);
+        self.gauges.disk_free.store(disk_free, Relaxed);
+        self.gauges.memory_alarm.store(alarms.memory, Relaxed);
+        self.gauges.disk_alarm.store(alarms.disk, Relaxed);
+        if alarms == self.alarms {
+            return;
+        }
+        self.alarms = alarms;
+        if alarms.any() {
+            tracing::warn!(
+                memory_used,
+                memory_limit,
+                disk_free,
+                disk_free_limit,
+                "publishers are blocked: {}",
+                alarms.reason()
+            );
+        } else {
+            tracing::info!("publishers are no longer blocked");
+        }
+        self.doors.iter().for_each(|door| door.post(Mail::Alarms(alarms)));
+    }
+}
+
+/// glibc keeps what was freed, which would hold the alarm up after its cause has gone.
+fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and does its own locking.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
