@@ -65,12 +65,6 @@ impl Default for Handoffs {
     }
 }
 
-impl Handoffs {
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
-    }
-}
-
 impl Core {
     /// Sends an entry on. Returns whether it has anywhere to go.
     pub fn depart(&mut self, departure: Departure, dead_letter: Option<&DeadLetter>) -> bool {

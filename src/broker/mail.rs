@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::migration::Step;
 use super::post::Post;
 use super::{Alarms, Broker};
 use crate::amqp::Exception;
@@ -221,6 +222,7 @@ pub enum Mail {
 
     News(ChannelId, News),
     Fence(ChannelId),
+    Move(ConnectionId, Step),
     HandoffReceipt(Key, Receipt),
     /// Publishes a message that came from no channel, with its properties as a client would send them.
     Inject {

@@ -11,6 +11,7 @@ mod host;
 mod journal;
 mod mail;
 pub mod meters;
+mod migration;
 mod post;
 mod replica;
 mod rewrite;
@@ -26,6 +27,8 @@ pub use self::desk::Observer;
 use self::host::{Host, SLICE};
 use self::mail::Receipt;
 pub use self::mail::{Answer, Asker, ChannelId, ConnectionId, Keeper, Mail, News, Request, Waiter};
+pub use self::migration::Emigrant;
+use self::migration::{Migration, Step};
 use self::replica::Replica;
 pub use self::rewrite::MESSAGE_MAX;
 use self::session::Session;
@@ -52,6 +55,7 @@ pub struct Broker {
     /// Deleted queues whose messages are being freed.
     ruins: Vec<Box<Host>>,
     replica: Replica,
+    migration: Migration,
     desk: Option<Desk>,
     has_said_stopped: bool,
     /// How many reactors have no connections left.
@@ -69,6 +73,7 @@ impl Broker {
             loaded: VecDeque::new(),
             ruins: Vec::new(),
             replica: Replica::new(reactors),
+            migration: Migration::default(),
             desk: None,
             has_said_stopped: false,
             stopped: 0,
@@ -97,6 +102,7 @@ impl Broker {
     #[inline]
     pub fn begin(&mut self, now: Time) {
         self.core.now = now;
+        self.migration.measure_load(now, self.core.meters.busy);
         self.renew();
     }
 
@@ -138,8 +144,12 @@ impl Broker {
     #[cold]
     fn remove_session(&mut self, id: ConnectionId) {
         if let Some(session) = self.sessions[usize::from(id.birth)].remove(id.key) {
+            if session.link.affinity.moves == 0 {
+                self.births.remove(id.key);
+            } else {
+                self.core.post.broadcast(|| Mail::Move(id, Step::Forget));
+            }
             session.end(&mut self.core);
-            self.births.remove(id.key);
         }
     }
 
@@ -152,6 +162,7 @@ impl Broker {
     pub fn receive(&mut self, id: ConnectionId, bytes: &[u8]) {
         self.with_session(id, |session, core| session.count_input(bytes.len(), core));
         self.drive(id, bytes);
+        self.consider_moving(id);
     }
 
     /// Handles frames and the mail that they cause in turn, so that each frame sees the effects of those before.
@@ -193,11 +204,13 @@ impl Broker {
     /// Lets `write` send what it can of a connection's output, and says what should then become of the socket.
     #[inline]
     pub fn transmit(&mut self, id: ConnectionId, write: impl FnOnce(&mut Output)) -> Fate {
-        self.with_session(id, |session, core| session.transmit(write, core)).unwrap_or(Fate::Cut)
+        self.consider_moving(id);
+        self.with_session(id, |session, core| session.transmit(write, core)).unwrap_or_else(|| self.fate(id))
     }
 
     pub fn fate(&self, id: ConnectionId) -> Fate {
-        self.sessions[usize::from(id.birth)].get(id.key).map_or(Fate::Cut, Session::fate)
+        let absent = || if self.migration.is_leaving(id) { Fate::Wait } else { Fate::Cut };
+        self.sessions[usize::from(id.birth)].get(id.key).map_or_else(absent, Session::fate)
     }
 
     /// Takes mail from another reactor's ring.
@@ -295,7 +308,7 @@ impl Broker {
                     self.remove_session(channel.connection());
                 }
             }
-            None => news.bounce(&mut self.core.post),
+            None => self.hold_or_bounce(channel, news),
         }
     }
 
@@ -321,6 +334,7 @@ impl Broker {
                 Some(host) => host.ask(asker, request, &mut self.core),
                 None => self.core.post.answer(asker, Answer::Gone),
             },
+            Mail::Move(id, step) => self.on_move(id, step),
             Mail::Spare(queue) => self.with_host(queue, Host::spare),
             Mail::Fence(channel) => self.core.post.tell(channel, News::Fenced),
             Mail::HandoffReceipt(key, receipt) => self.core.on_handoff_receipt(key, receipt),
@@ -376,7 +390,11 @@ impl Broker {
                 busiest = busiest.max((self.core.spent - head_start, Some(name)));
             }
         }
-        if self.core.is_stopping && !self.has_said_stopped && self.sessions.iter().all(Annex::is_empty) {
+        if self.core.is_stopping
+            && !self.has_said_stopped
+            && self.sessions.iter().all(Annex::is_empty)
+            && self.migration.is_idle()
+        {
             self.has_said_stopped = true;
             self.core.post.broadcast(|| Mail::Stopped);
         }

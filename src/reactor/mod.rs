@@ -24,7 +24,7 @@ use self::socket::Socket;
 use self::stopwatch::Stopwatch;
 pub use self::storage::Storage;
 use self::system::Clock;
-use crate::broker::{Broker, ConnectionId, Fate, Mail, Peer};
+use crate::broker::{Broker, ConnectionId, Emigrant, Fate, Mail, Peer};
 use crate::time::Time;
 
 const WAKER: Token = Token(usize::MAX);
@@ -198,6 +198,9 @@ impl Reactor {
         }
         self.flush();
         batch.into_iter().for_each(|batch| self.storage.submit(batch));
+        while let Some(emigrant) = self.broker.next_emigrant() {
+            self.emigrate(emigrant);
+        }
         activity.unwrap_or("reading and writing sockets")
     }
 
@@ -301,6 +304,7 @@ impl Reactor {
                     }
                 }
                 Ok(Order::Adopt(accepted)) => self.adopt(accepted),
+                Ok(Order::Immigrate(arrival)) => self.immigrate(arrival.0, arrival.1),
                 Err(_) => self.has_orders = false,
             }
         }
@@ -313,6 +317,25 @@ impl Reactor {
             let door = &self.doors[self.next_dealt];
             self.next_dealt = (self.next_dealt + 1) % self.doors.len();
             if Arc::ptr_eq(door, &self.door) { self.adopt(accepted) } else { door.send(Order::Adopt(accepted)) }
+        }
+    }
+
+    fn emigrate(&mut self, emigrant: Emigrant) {
+        let mut socket = self.sockets.remove(emigrant.token);
+        // If it fails, this reactor only gets events that it ignores.
+        let _ = self.poll.registry().deregister(&mut socket.stream);
+        self.doors[usize::from(emigrant.to)].send(Order::Immigrate(Box::new((socket, emigrant))));
+    }
+
+    fn immigrate(&mut self, mut socket: Socket, emigrant: Emigrant) {
+        let token = self.sockets.vacant_key();
+        let registered =
+            self.poll.registry().register(&mut socket.stream, Token(token), Interest::READABLE | Interest::WRITABLE);
+        socket.is_in_line = false;
+        self.sockets.insert(socket);
+        self.broker.immigrate(emigrant, token);
+        if registered.is_err() {
+            self.close(token);
         }
     }
 

@@ -8,8 +8,9 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::bell::Bell;
 use super::listener::{Accepted, Listener};
+use super::socket::Socket;
 use super::{Reactor, WAKER};
-use crate::broker::{Broker, Mail};
+use crate::broker::{Broker, Emigrant, Mail};
 
 /// The mail that all of a reactor's inbound rings hold together.
 const CAPACITY: usize = 8192;
@@ -19,6 +20,7 @@ pub enum Order {
     /// For the first reactor, which deals connections to all.
     Listen(Listener),
     Adopt(Accepted),
+    Immigrate(Box<(Socket, Emigrant)>),
 }
 
 /// A reactor, as other threads reach it.

@@ -103,13 +103,16 @@ impl Server {
                 Setup { index, doors: doors.clone(), wiring, storage, clock, busy_poll: config.busy_poll, shares_core };
             let mut secret = [0; 32];
             getrandom::fill(&mut secret).map_err(Error::new)?;
-            let (stored, registry) = (stored.clone(), registry.take());
+            let (stored, registry, places_remotely) = (stored.clone(), registry.take(), config.places_remotely);
             launches.push((format!("reactor-{index}"), move || {
                 // Pinned first, so that its memory is near its core.
                 let pinned = core.map_or(Ok(()), |core| system::pin(&[core]));
                 pool::open(index);
                 let mut broker = Broker::new(index, reactors, secret, clock.now());
                 registry.into_iter().for_each(|registry| broker.keep_registry(registry, Box::new(drop)));
+                if !places_remotely {
+                    broker.move_connections_automatically();
+                }
                 broker.restore(&stored, queues);
                 drop(stored);
                 pinned

@@ -63,6 +63,7 @@ impl Channel {
             return Err(self.reject_undeliverable(key, &delivery, len, cx));
         }
 
+        cx.link.affinity.count(holder.queue.reactor, cx.core.post.reactor);
         holder.owed += message.weight();
         if holder.owed >= CREDIT / 4 && !holder.is_owing {
             if cx.link.output.len() < OUTPUT_HIGH {

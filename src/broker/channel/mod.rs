@@ -110,6 +110,10 @@ impl Channel {
         self.wait != Wait::Nothing
     }
 
+    pub fn is_committing(&self) -> bool {
+        self.wait == Wait::Commit
+    }
+
     pub fn is_transactional(&self) -> bool {
         self.transaction.is_some()
     }

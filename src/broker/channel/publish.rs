@@ -207,6 +207,7 @@ impl Channel {
     #[inline(always)]
     fn send_to(&mut self, queue: Destination, message: Message, traits: Traits, origin: Origin, cx: &mut Context<'_>) {
         self.post(queue.reactor, Mail::Publish { queue: queue.key, message, traits, origin }, cx.core);
+        cx.link.affinity.count(queue.reactor, cx.core.post.reactor);
         if queue.reactor != cx.core.post.reactor && cx.core.post.is_congested(queue.reactor) && !cx.link.is_throttled {
             cx.link.is_throttled = true;
             cx.link.pauses += 1;

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use super::affinity::Affinity;
 use super::buffers::Output;
 use crate::amqp::method::Encode;
 use crate::amqp::{Exception, Name, OwnedTable, Value};
@@ -68,6 +69,7 @@ pub struct Link {
     pub heartbeat: u16,
     pub bytes_in: u64,
     pub bytes_out: u64,
+    pub affinity: Affinity,
 
     pub output: Output,
     /// The driver's name for the socket, while there is one.
@@ -105,6 +107,7 @@ impl Link {
             heartbeat: 0,
             bytes_in: 0,
             bytes_out: 0,
+            affinity: Affinity::default(),
             output: Output::default(),
             token: Some(token),
             is_touched: false,

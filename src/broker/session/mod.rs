@@ -1,5 +1,6 @@
 //! One AMQP connection: its phases, its timers, and when it may read and write.
 
+mod affinity;
 mod buffers;
 mod closing;
 mod handshake;
@@ -86,6 +87,8 @@ pub struct Session {
     unparked: Vec<u16>,
     is_scheduled: bool,
     is_blocked: bool,
+    /// Another reactor has been asked to take it.
+    is_offered: bool,
 
     last_read: Time,
     last_write: Time,
@@ -109,6 +112,7 @@ impl Session {
             unparked: Vec::new(),
             is_scheduled: false,
             is_blocked: false,
+            is_offered: false,
             last_read: core.now,
             last_write: core.now,
             deadline: core.now + HANDSHAKE_TIMEOUT,
@@ -270,6 +274,35 @@ impl Session {
             }
         }
         self.fate()
+    }
+
+    /// Returns whether it may be offered to another reactor.
+    pub fn offer_to_move(&mut self) -> bool {
+        self.phase == Phase::Running && !mem::replace(&mut self.is_offered, true)
+    }
+
+    pub fn stay(&mut self) {
+        self.is_offered = false;
+    }
+
+    /// Lets go of this reactor and returns the socket's token, unless something ties it here for now.
+    pub fn freeze(&mut self, core: &mut Core) -> Option<usize> {
+        self.stay();
+        let is_tied = self.phase != Phase::Running
+            || self.is_blocked
+            || self.channels.iter().flatten().any(|it| it.is_committing());
+        let token = self.link.token.filter(|_| !is_tied)?;
+        core.timers.disarm(Timer::Session(self.link.id), &mut self.armed);
+        self.link.affinity.note_move(core.now);
+        Some(token)
+    }
+
+    pub fn thaw(&mut self, token: usize, core: &mut Core) {
+        (self.link.token, self.link.is_touched, self.is_scheduled) = (Some(token), false, false);
+        self.schedule(core);
+        self.reconsider(core);
+        self.arm(core);
+        self.close_if_unwelcome(core);
     }
 
     /// How long we may go without writing.
