@@ -7,6 +7,7 @@ pub mod catalog;
 #[doc(hidden)]
 pub mod cli;
 pub mod collections;
+pub mod management;
 pub mod message;
 pub mod queue;
 pub mod reactor;

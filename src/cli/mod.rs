@@ -1,5 +1,6 @@
 //! The `leveret` command.
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -22,6 +23,9 @@ struct Flags {
     /// where to serve AMQP (default 127.0.0.1:5672)
     #[argh(option, arg_name = "ADDR")]
     amqp: Option<SocketAddr>,
+    /// where to serve the HTTP API, the metrics and the console (default: the AMQP port plus 10000)
+    #[argh(option, arg_name = "ADDR")]
+    http: Option<SocketAddr>,
     /// where to store definitions and messages (default: leveret in the user's data directory)
     #[argh(option, arg_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -65,6 +69,8 @@ fn configure(flags: Flags) -> Result<Config, Error> {
     let data_dir = flags.data_dir.or_else(|| Some(dirs::data_dir()?.join("leveret")));
     let mut config = Config::new(data_dir.ok_or_else(|| Error::new("this user has no home; give --data-dir"))?);
     config.amqp = flags.amqp.unwrap_or(SocketAddr::new(config.amqp.ip(), 5672));
+    let http_port = config.amqp.port().checked_add(10_000).filter(|_| config.amqp.port() != 0);
+    config.http = Some(flags.http.unwrap_or(SocketAddr::new(config.amqp.ip(), http_port.unwrap_or(0))));
     config.cores = flags.cores.unwrap_or_default();
     config.busy_poll = Duration::from_micros(flags.busy_poll.unwrap_or(0));
     config.memory_limit = file.memory_limit.map(|size| size.as_u64());
@@ -84,6 +90,10 @@ fn serve(flags: Flags) -> Result<(), Error> {
     let mut signals = Signals::new([SIGTERM, SIGINT]).map_err(Error::new)?;
     let server = Server::start(&config)?;
     println!("Leveret {} is listening on amqp://{}", env!("CARGO_PKG_VERSION"), server.amqp_address());
+    if let Some(address) = server.http_address() {
+        // Whoever waited for the first line may have closed the pipe.
+        let _ = writeln!(std::io::stdout(), "Management is on http://{address}");
+    }
     signals.forever().next();
     server.stop();
     Ok(())

@@ -10,6 +10,8 @@ use std::time::Duration;
 pub struct Config {
     /// Where to serve AMQP. Port 0 takes a free one.
     pub amqp: SocketAddr,
+    /// Where to serve the HTTP API, the metrics and the console, if anywhere. Port 0 takes a free one.
+    pub http: Option<SocketAddr>,
     /// Where definitions and messages are stored. It is created if need be.
     pub data_dir: PathBuf,
     /// One reactor is pinned to each. With none, there is one reactor, unpinned.
@@ -29,6 +31,7 @@ impl Config {
     pub fn new(data_dir: impl Into<PathBuf>) -> Self {
         Self {
             amqp: (Ipv4Addr::LOCALHOST, 0).into(),
+            http: None,
             data_dir: data_dir.into(),
             cores: Vec::new(),
             busy_poll: Duration::ZERO,

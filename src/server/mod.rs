@@ -5,16 +5,18 @@ mod monitor;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 pub use self::config::Config;
+pub use self::monitor::Gauges;
 use self::monitor::Monitor;
 use crate::broker::{Answer, Asker, Broker, Mail, REACTORS_MAX, Waiter};
 use crate::catalog::{
     self, Change, Command, Definition, Hashing, Job, Password, Pattern, Permission, Registry, User, Vhost,
 };
+use crate::management::{self, Control, Endpoint};
 use crate::message::pool;
 use crate::reactor::system::{self, Clock};
 use crate::reactor::{Door, Listener, Order, Reactor, Setup, Storage};
@@ -35,6 +37,8 @@ impl Error {
 #[derive(Debug)]
 pub struct Server {
     amqp: SocketAddr,
+    http: Option<SocketAddr>,
+    control: Option<Control>,
     doors: Arc<[Arc<Door>]>,
     threads: Vec<JoinHandle<()>>,
     stop_monitor: Option<mpsc::Sender<()>>,
@@ -82,6 +86,9 @@ impl Server {
         let unavailable = |error| Error(format!("cannot listen on {}: {error}", config.amqp));
         // Tried first, since it is the likeliest mistake. It is not kept, so that nobody connects before all is ready.
         Listener::bind(config.amqp).map_err(unavailable)?;
+        let bind_http =
+            |address| TcpListener::bind(address).map_err(|error| Error(format!("cannot listen on {address}: {error}")));
+        config.http.map(bind_http).transpose()?;
 
         let directory = Directory::open(Arc::new(Disk), &config.data_dir).map_err(Error::new)?;
         let stored = Arc::new(catalog::load(&directory.definitions().map_err(Error::new)?, reactors).map_err(Error)?);
@@ -92,8 +99,16 @@ impl Server {
         let stores = directory.recover(reactors.into(), &homes).map_err(Error::new)?;
 
         let (doors, wirings) = Reactor::wire(reactors).map_err(Error::new)?;
-        let mut server = Self { amqp: config.amqp, doors: doors.clone(), threads: Vec::new(), stop_monitor: None };
+        let mut server = Self {
+            amqp: config.amqp,
+            http: None,
+            control: None,
+            doors: doors.clone(),
+            threads: Vec::new(),
+            stop_monitor: None,
+        };
         let (clock, mut launches) = (Clock::start(), Vec::new());
+        let (observer, commits) = mpsc::channel();
         for (index, ((store, queues), wiring)) in (0..).zip(stores.into_iter().zip(wirings)) {
             let (core, door) = (config.cores.get(usize::from(index)).copied(), doors[usize::from(index)].clone());
             let storage =
@@ -104,12 +119,15 @@ impl Server {
             let mut secret = [0; 32];
             getrandom::fill(&mut secret).map_err(Error::new)?;
             let (stored, registry, places_remotely) = (stored.clone(), registry.take(), config.places_remotely);
+            let observer = observer.clone();
             launches.push((format!("reactor-{index}"), move || {
                 // Pinned first, so that its memory is near its core.
                 let pinned = core.map_or(Ok(()), |core| system::pin(&[core]));
                 pool::open(index);
                 let mut broker = Broker::new(index, reactors, secret, clock.now());
-                registry.into_iter().for_each(|registry| broker.keep_registry(registry, Box::new(drop)));
+                if let Some(registry) = registry {
+                    broker.keep_registry(registry, Box::new(move |commit| drop(observer.send(commit))));
+                }
                 if !places_remotely {
                     broker.move_connections_automatically();
                 }
@@ -129,6 +147,7 @@ impl Server {
         let (mut monitor, (stop_monitor, stop)) = (Monitor::new(config, doors).map_err(Error::new)?, mpsc::channel());
         monitor.check();
         server.stop_monitor = Some(stop_monitor);
+        let (gauges, own_cores) = (monitor.gauges.clone(), other_cores.clone());
         let watch = move || {
             let _ = system::pin(&other_cores);
             monitor.run(&stop);
@@ -137,6 +156,21 @@ impl Server {
 
         let listener = Listener::bind(config.amqp).map_err(unavailable)?;
         server.amqp = listener.address().map_err(unavailable)?;
+        if let Some(listener) = config.http.map(bind_http).transpose()? {
+            server.http = Some(listener.local_addr().map_err(Error::new)?);
+            let setup = management::Setup {
+                doors: server.doors.clone(),
+                clock,
+                stored,
+                commits,
+                gauges,
+                reactor_cores: config.cores.clone(),
+                own_cores,
+                endpoints: vec![Endpoint { listener, is_metrics_only: false }],
+                amqp_listeners: vec![("amqp", server.amqp)],
+            };
+            server.control = Some(Control::spawn(setup).map_err(Error::new)?);
+        }
         server.doors[0].send(Order::Listen(listener));
         Ok(server)
     }
@@ -157,12 +191,18 @@ impl Server {
         self.amqp
     }
 
+    /// Where it serves HTTP.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http
+    }
+
     /// The same as dropping it.
     pub fn stop(self) {}
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
+        self.control = None;
         self.stop_monitor = None;
         self.doors.iter().for_each(|door| door.post(Mail::Stop));
         // A thread that panicked has already said why.

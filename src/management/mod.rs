@@ -1,0 +1,83 @@
+//! The HTTP API, the metrics and the console, all on one thread that no reactor ever waits for.
+
+mod node;
+mod serve;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use axum::routing::get;
+use axum::{Json, Router};
+use tokio::sync::oneshot;
+
+use self::node::Node;
+use crate::catalog::Change;
+use crate::reactor::Door;
+use crate::reactor::system::{self, Clock};
+use crate::server::Gauges;
+
+/// A socket to serve HTTP on.
+pub struct Endpoint {
+    pub listener: TcpListener,
+    /// It serves `/metrics` and nothing else.
+    pub is_metrics_only: bool,
+}
+
+pub struct Setup {
+    pub doors: Arc<[Arc<Door>]>,
+    pub clock: Clock,
+    /// The definitions that the reactors started with, and every commit since.
+    pub stored: Arc<Vec<Change>>,
+    pub commits: mpsc::Receiver<Arc<Vec<Change>>>,
+    pub gauges: Arc<Gauges>,
+    /// The core of each reactor, if they are pinned.
+    pub reactor_cores: Vec<usize>,
+    /// The cores that the control thread may use.
+    pub own_cores: Vec<usize>,
+    pub endpoints: Vec<Endpoint>,
+    /// The other listeners, each with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
+    pub amqp_listeners: Vec<(&'static str, SocketAddr)>,
+}
+
+/// The control thread. Dropping this stops it and closes its connections.
+#[derive(Debug)]
+pub struct Control(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+
+impl Control {
+    pub fn spawn(mut setup: Setup) -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+        let mut listeners = std::mem::take(&mut setup.amqp_listeners);
+        let mut doorways = Vec::new();
+        for endpoint in std::mem::take(&mut setup.endpoints) {
+            let _context = runtime.enter();
+            let doorway = serve::Doorway::new(endpoint)?;
+            listeners.push((doorway.protocol(), doorway.address()?));
+            doorways.push(doorway);
+        }
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::Builder::new().name("control".into()).spawn(move || {
+            let _ = system::pin(&setup.own_cores);
+            let node = Arc::new(Node::new(setup, listeners));
+            let overview = |node: axum::extract::State<Arc<Node>>| async move { Json(node.overview()) };
+            let router = Router::new().route("/api/overview", get(overview)).with_state(node.clone());
+            for doorway in doorways {
+                runtime.spawn(doorway.serve(router.clone()));
+            }
+            runtime.spawn(node.keep_up());
+            let _ = runtime.block_on(stopped);
+        })?;
+        Ok(Self(Some((stop, thread))))
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            // A thread that panicked has already said why.
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Accepting HTTP connections, within bounds.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::{Extension, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use super::Endpoint;
+
+/// More wait to be accepted, so that HTTP cannot take the descriptors that AMQP needs.
+const CONNECTIONS_MAX: usize = 512;
+/// How long a connection may take over its next request's headers.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How long accepting rests after a failure, such as running out of descriptors.
+const REST: Duration = Duration::from_millis(100);
+
+pub struct Doorway {
+    listener: TcpListener,
+    pub is_metrics_only: bool,
+}
+
+impl Doorway {
+    pub fn new(Endpoint { listener, is_metrics_only }: Endpoint) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener: TcpListener::from_std(listener)?, is_metrics_only })
+    }
+
+    /// RabbitMQ's name for what it serves.
+    pub fn protocol(&self) -> &'static str {
+        if self.is_metrics_only { "http/prometheus" } else { "http" }
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    pub async fn serve(self, router: Router) {
+        let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+        while let Ok(seat) = seats.clone().acquire_owned().await {
+            let Ok((stream, remote)) = self.listener.accept().await else {
+                tokio::time::sleep(REST).await;
+                continue;
+            };
+            let _ = stream.set_nodelay(true);
+            let service = TowerToHyperService::new(router.clone().layer(Extension(remote)));
+            tokio::spawn(async move {
+                let mut http = http1::Builder::new();
+                http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+                // A client that breaks off has nothing more to hear.
+                let _ = http.serve_connection(TokioIo::new(stream), service).await;
+                drop(seat);
+            });
+        }
+    }
+}
