@@ -230,3 +230,56 @@ fn flags_that_make_no_sense_are_refused_by_name() {
     }
     assert_refused(&load(&relay.uri.replace("relay", "amqps"), ""), "amqp://");
 }
+
+/// The broker comes first, so that it stops before its directory goes.
+fn broker() -> (Server, TempDir) {
+    let data = TempDir::new().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_leveret"));
+    (Server::start(command.args(["--amqp", "127.0.0.1:0", "--data-dir"]).arg(data.path())), data)
+}
+
+#[test]
+fn every_kind_of_load_passes_through_the_broker() {
+    let (broker, _data) = &broker();
+    for (flags, expected) in [
+        ("-C 20000 --autoack", [20_000, 0, 20_000]),
+        ("-C 1000 -x 2 -y 5 --queues 2 --qos 20 --multi-ack-every 7", [2000, 0, 2000]),
+        ("-C 1000 --queues 100 -y 3 --confirm 50", [1000, 1000, 1000]),
+        ("-C 100 --type fanout --queues 100 -y 2", [100, 0, 10_000]),
+        ("-C 1000 --type direct --queues 4 --bindings 40 --flag mandatory", [1000, 0, 1000]),
+        ("-C 2000 --type topic --queues 10 --bindings 1000", [2000, 0, 2000]),
+        ("-C 100 --type headers --queues 2 --bindings 10 --keys 4", [100, 0, 100]),
+        ("-C 500 --quorum-queue --flag persistent --confirm 100 --size 1024", [500, 500, 500]),
+        ("-C 100 --request-reply -x 2 -y 3", [200, 0, 200]),
+        ("-C 3 --size 1000000 --rate 1000", [3, 0, 3]),
+    ] {
+        assert_eq!(counts(&report(&broker.uri, flags)), expected, "{flags}");
+    }
+}
+
+#[test]
+fn a_kept_queue_is_drained_by_a_later_run_and_left_in_place() {
+    let (broker, _data) = &broker();
+    let fill = "--queue kept -y 0 -C 1000 --confirm 100";
+    assert_eq!(counts(&report(&broker.uri, &format!("{fill} --keep"))), [1000, 1000, 0]);
+    assert_refused(&load(&broker.uri, "--queue kept -C 1"), "holds 1000 messages");
+    assert_eq!(counts(&report(&broker.uri, "--queue kept -x 0 --expect 1000")), [0, 0, 1000]);
+
+    report(&broker.uri, fill);
+    assert_refused(&load(&broker.uri, "--queue kept -C 1"), "holds 1000 messages");
+}
+
+#[test]
+fn a_queue_is_removed_even_after_a_run_that_fails() {
+    let (broker, _data) = &broker();
+    let overflow = "--queue full -y 0 -C 30 --confirm 5 --queue-args x-max-length=10,x-overflow=reject-publish";
+    assert_refused(&load(&broker.uri, overflow), "20 nacked");
+    assert_eq!(counts(&report(&broker.uri, "--queue full -C 30")), [30, 0, 30]);
+}
+
+#[test]
+fn the_brokers_refusals_are_passed_on() {
+    let (broker, _data) = &broker();
+    assert_refused(&load(&broker.uri.replace("//", "//guest:wrong@"), "-C 1"), "403 ACCESS_REFUSED");
+    assert_refused(&load(&broker.uri, "-C 1 --queue-args x-max-length=many"), "406 PRECONDITION_FAILED");
+}
