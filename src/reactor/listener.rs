@@ -2,12 +2,17 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mio::net::{TcpListener, TcpStream};
 
+use super::tls::Acceptor;
 use crate::time::Time;
 
+/// As many waiting clients as the system allows. One that finds no room tries again only a second later.
+const BACKLOG: i32 = 65_535;
 /// How long accepting rests after a failure, such as running out of descriptors.
 const REST: Duration = Duration::from_millis(100);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
@@ -15,6 +20,7 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Accepted {
     pub stream: TcpStream,
     pub remote: SocketAddr,
+    pub tls: Option<Arc<Acceptor>>,
 }
 
 pub struct Listener {
@@ -22,11 +28,21 @@ pub struct Listener {
     /// When to try to accept: at once if connections may be waiting, later after a failure, and otherwise never.
     pub(super) next_try: Time,
     next_complaint: Time,
+    tls: Option<Arc<Acceptor>>,
 }
 
 impl Listener {
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        Ok(Self { socket: TcpListener::bind(address)?, next_try: Time(0), next_complaint: Time(0) })
+        let socket = TcpListener::bind(address)?;
+        // SAFETY: it takes no pointer, and the descriptor is open.
+        if unsafe { libc::listen(socket.as_raw_fd(), BACKLOG) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { socket, next_try: Time(0), next_complaint: Time(0), tls: None })
+    }
+
+    pub fn secured_by(self, tls: Option<Arc<Acceptor>>) -> Self {
+        Self { tls, ..self }
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -38,7 +54,7 @@ impl Listener {
             return None;
         }
         match self.socket.accept() {
-            Ok((stream, remote)) => return Some(Accepted { stream, remote }),
+            Ok((stream, remote)) => return Some(Accepted { stream, remote, tls: self.tls.clone() }),
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.next_try = Time::NEVER,
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
             Err(error) => {

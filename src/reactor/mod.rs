@@ -7,6 +7,7 @@ mod socket;
 mod stopwatch;
 mod storage;
 pub mod system;
+pub mod tls;
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -221,7 +222,7 @@ impl Reactor {
             let Some(socket) = self.sockets.get_mut(token) else { continue };
             socket.is_in_line = false;
             match self.broker.fate(socket.id) {
-                Fate::Read | Fate::Finish => match socket.read(&mut self.buffer) {
+                Fate::Read | Fate::Finish => match socket.read(&mut self.buffer, &mut self.broker) {
                     Ok(len) => {
                         has_read |= len > 0;
                         self.broker.receive(socket.id, &self.buffer[..len]);
@@ -339,14 +340,15 @@ impl Reactor {
         }
     }
 
-    fn adopt(&mut self, Accepted { mut stream, remote }: Accepted) {
+    fn adopt(&mut self, Accepted { mut stream, remote, tls }: Accepted) {
+        let Ok(tunnel) = tls.map(|tls| tls.open()).transpose() else { return };
         let (entry, registry) = (self.sockets.vacant_entry(), self.poll.registry());
         let registered = registry.register(&mut stream, Token(entry.key()), Interest::READABLE | Interest::WRITABLE);
         self.broker.spend_on_socket();
         // These fail if the client has already gone.
         if let Ok(local) = registered.and_then(|()| stream.set_nodelay(true)).and_then(|()| stream.local_addr()) {
             let id = self.broker.accept(Peer { remote, local, tls: None }, entry.key());
-            entry.insert(Socket::new(stream, id));
+            entry.insert(Socket::new(stream, id, tunnel));
         }
     }
 }

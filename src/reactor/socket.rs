@@ -6,7 +6,8 @@ use std::net::Shutdown;
 use mio::event::Event;
 use mio::net::TcpStream;
 
-use crate::broker::{ConnectionId, Output};
+use super::tls::{RECORD_MAX, Tunnel};
+use crate::broker::{Broker, ConnectionId, Output};
 
 /// Bounds the time that one connection's write takes out of a turn.
 const WRITE_MAX: usize = 1 << 20;
@@ -22,10 +23,11 @@ pub struct Socket {
     /// It is in the reactor's line of sockets to read.
     pub is_in_line: bool,
     is_finished: bool,
+    tunnel: Option<Box<Tunnel>>,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, id: ConnectionId) -> Self {
+    pub fn new(stream: TcpStream, id: ConnectionId, tunnel: Option<Box<Tunnel>>) -> Self {
         Self {
             stream,
             id,
@@ -34,6 +36,7 @@ impl Socket {
             is_closed_by_peer: false,
             is_in_line: false,
             is_finished: false,
+            tunnel,
         }
     }
 
@@ -49,7 +52,40 @@ impl Socket {
 
     /// Returns how many bytes there were, which may be none. The end of the stream is an error.
     #[inline]
-    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    pub fn read(&mut self, buffer: &mut [u8], broker: &mut Broker) -> io::Result<usize> {
+        let Some(mut tunnel) = self.tunnel.take() else { return self.read_stream(buffer) };
+        let result = self.read_through(&mut tunnel, buffer, broker);
+        self.tunnel = Some(tunnel);
+        result
+    }
+
+    #[inline(never)]
+    fn read_through(&mut self, tunnel: &mut Tunnel, buffer: &mut [u8], broker: &mut Broker) -> io::Result<usize> {
+        if tunnel.has_ended {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        let (sealed, plain) = buffer.split_at_mut((buffer.len() - RECORD_MAX) / 2);
+        let len = self.read_stream(sealed)?;
+        let unsealed = tunnel.unseal(&sealed[..len], plain);
+        // The handshake has its own answers, and a failure its alert.
+        let flushed = tunnel.flush(&mut self.stream);
+        let len = unsealed.inspect_err(|error| {
+            let client = self.stream.peer_addr().ok().map(tracing::field::display);
+            tracing::warn!(client, error = error.to_string(), "closing a connection: TLS failed");
+        })?;
+        self.is_writable &= flushed?;
+        self.is_closed_by_peer |= tunnel.has_ended;
+        self.is_readable |= tunnel.has_ended;
+        if tunnel.is_handshaking() {
+            // Signing and verifying are slow, so a turn does little else.
+            broker.spend_on_socket();
+            tunnel.take_outcome().into_iter().for_each(|tls| broker.secure(self.id, tls));
+        }
+        Ok(len)
+    }
+
+    #[inline]
+    fn read_stream(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.stream.read(buffer) {
             Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
             Ok(len) => {
@@ -68,6 +104,9 @@ impl Socket {
     /// Writes once. Returns whether more could be written at once.
     #[inline]
     pub fn write(&mut self, output: &mut Output) -> io::Result<bool> {
+        if self.tunnel.is_some() {
+            return self.write_through(output);
+        }
         if output.is_empty() || !self.is_writable {
             return Ok(false);
         }
@@ -88,8 +127,29 @@ impl Socket {
         Ok(self.is_writable && !output.is_empty())
     }
 
+    /// Output is encrypted only once the socket has taken all that went before, so a slow reader still holds it up.
+    #[inline(never)]
+    fn write_through(&mut self, output: &mut Output) -> io::Result<bool> {
+        if let Some(tunnel) = &mut self.tunnel {
+            self.is_writable = self.is_writable && tunnel.flush(&mut self.stream)?;
+            if self.is_writable && !output.is_empty() {
+                tunnel.seal(output)?;
+                self.is_writable = tunnel.flush(&mut self.stream)?;
+            }
+        }
+        Ok(self.is_writable && !output.is_empty())
+    }
+
     /// Closes the sending side only. Closing with input unread would reset the connection, and lose the last frames.
     pub fn finish(&mut self) {
+        if let Some(tunnel) = &mut self.tunnel {
+            tunnel.finish();
+            if matches!(tunnel.flush(&mut self.stream), Ok(false)) {
+                // This is called again when the socket has room.
+                self.is_writable = false;
+                return;
+            }
+        }
         if !std::mem::replace(&mut self.is_finished, true) {
             // If it fails, the client has already gone, and the next read says so.
             let _ = self.stream.shutdown(Shutdown::Write);
