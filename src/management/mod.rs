@@ -8,8 +8,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use arc_swap::ArcSwap;
 use axum::routing::get;
 use axum::{Json, Router};
+use rustls::ServerConfig;
 use tokio::sync::oneshot;
 
 use self::node::Node;
@@ -23,6 +25,8 @@ pub struct Endpoint {
     pub listener: TcpListener,
     /// It serves `/metrics` and nothing else.
     pub is_metrics_only: bool,
+    /// It serves HTTPS, with the config that is here when each client comes.
+    pub tls: Option<Arc<ArcSwap<ServerConfig>>>,
 }
 
 pub struct Setup {

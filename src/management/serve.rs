@@ -5,12 +5,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rustls::ServerConfig;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
 
 use super::Endpoint;
 
@@ -18,23 +22,29 @@ use super::Endpoint;
 const CONNECTIONS_MAX: usize = 512;
 /// How long a connection may take over its next request's headers.
 const PATIENCE: Duration = Duration::from_secs(60);
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long accepting rests after a failure, such as running out of descriptors.
 const REST: Duration = Duration::from_millis(100);
 
 pub struct Doorway {
     listener: TcpListener,
     pub is_metrics_only: bool,
+    tls: Option<Arc<ArcSwap<ServerConfig>>>,
 }
 
 impl Doorway {
-    pub fn new(Endpoint { listener, is_metrics_only }: Endpoint) -> io::Result<Self> {
+    pub fn new(Endpoint { listener, is_metrics_only, tls }: Endpoint) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self { listener: TcpListener::from_std(listener)?, is_metrics_only })
+        Ok(Self { listener: TcpListener::from_std(listener)?, is_metrics_only, tls })
     }
 
     /// RabbitMQ's name for what it serves.
     pub fn protocol(&self) -> &'static str {
-        if self.is_metrics_only { "http/prometheus" } else { "http" }
+        match (self.is_metrics_only, &self.tls) {
+            (true, _) => "http/prometheus",
+            (false, Some(_)) => "https",
+            (false, None) => "http",
+        }
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -49,14 +59,26 @@ impl Doorway {
                 continue;
             };
             let _ = stream.set_nodelay(true);
-            let service = TowerToHyperService::new(router.clone().layer(Extension(remote)));
+            let router = router.clone().layer(Extension(remote));
+            let tls = self.tls.as_ref().map(|config| TlsAcceptor::from(config.load_full()));
             tokio::spawn(async move {
-                let mut http = http1::Builder::new();
-                http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-                // A client that breaks off has nothing more to hear.
-                let _ = http.serve_connection(TokioIo::new(stream), service).await;
+                match tls {
+                    None => converse(stream, router).await,
+                    Some(tls) => {
+                        if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_PATIENCE, tls.accept(stream)).await {
+                            converse(stream, router).await;
+                        }
+                    }
+                }
                 drop(seat);
             });
         }
     }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    // A client that breaks off has nothing more to hear.
+    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
 }

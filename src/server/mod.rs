@@ -166,7 +166,7 @@ impl Server {
                 gauges,
                 reactor_cores: config.cores.clone(),
                 own_cores,
-                endpoints: vec![Endpoint { listener, is_metrics_only: false }],
+                endpoints: vec![Endpoint { listener, is_metrics_only: false, tls: None }],
                 amqp_listeners: vec![("amqp", server.amqp)],
             };
             server.control = Some(Control::spawn(setup).map_err(Error::new)?);
