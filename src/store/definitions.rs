@@ -14,6 +14,7 @@ const DEFINITIONS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("definit
 const RUNS: TableDefinition<&str, u64> = TableDefinition::new("runs");
 /// Definitions are read once, at the start, so the cache only serves writes.
 const CACHE_BYTES: usize = 1 << 20;
+const REWRITE_BYTES: usize = 64 << 10;
 
 /// A key, and its new value or none.
 pub type Change<'a> = (&'a [u8], Option<&'a [u8]>);
@@ -32,7 +33,6 @@ pub struct Definitions {
     path: PathBuf,
     /// After a failure the database is closed, and opened again when it is next needed.
     database: Option<Database>,
-    failed: bool,
     /// Earlier values of what a failed commit changed, since that commit may have reached the file all the same.
     undo: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
@@ -47,11 +47,11 @@ impl Definitions {
         let path = Self::path(&layout);
         let file = layout.fs.create(&path).at(&path)?;
         let database = Some(open_database(file).map_err(|error| explain(error, &path))?);
-        Ok(Self { layout, path, database, failed: false, undo: Vec::new() })
+        Ok(Self { layout, path, database, undo: Vec::new() })
     }
 
     pub fn existing(layout: Layout) -> Self {
-        Self { path: Self::path(&layout), layout, database: None, failed: false, undo: Vec::new() }
+        Self { path: Self::path(&layout), layout, database: None, undo: Vec::new() }
     }
 
     pub fn all(&mut self) -> Result<Vec<Definition>, Error> {
@@ -131,7 +131,6 @@ impl Definitions {
             self.database = Some(database);
             Ok(value)
         });
-        self.failed = outcome.is_err();
         outcome.map_err(|error| explain(error, &self.path))
     }
 
@@ -140,13 +139,14 @@ impl Definitions {
         if file.size()? == 0 {
             return Err(redb::Error::Corrupted("it is empty".into()));
         }
-        if self.failed {
-            // After a failed sync the cache can hold pages that the disk lacks, and that no later sync would write.
-            let mut bytes = Vec::new();
-            read_at_most(&*file, 0, u64::MAX, &mut bytes)?;
-            file.write(0, &bytes)?;
-            file.sync()?;
+        // After a failed sync, even that of an earlier process, the cache can hold pages that the disk lacks and that
+        // no later sync would write. Nothing may be built on those, so the file is written over with itself.
+        let mut bytes = Vec::new();
+        for offset in (0..file.size()?).step_by(REWRITE_BYTES) {
+            read_at_most(&*file, offset, REWRITE_BYTES as u64, &mut bytes)?;
+            file.write(offset, &bytes)?;
         }
+        file.sync()?;
         open_database(file)
     }
 }
