@@ -2,7 +2,9 @@
 """Runs the workloads in alternating rounds on Leveret, the bare relay and other brokers, and prints the ratios."""
 
 import json
+import os
 import sys
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,6 +19,8 @@ BASELINE = "baseline"
 SWEEP_RATES = "1000,10000,30000,100000,300000,1000000,3000000"
 # A run that delivers less than this share of its rate is measuring its backlog.
 KEPT_UP = 0.98
+# Other work on the host, in cores, beyond which the figures say more about that than about the brokers.
+BUSY_CORES_MAX = 0.25
 
 
 def figure(report: Report, metric: str) -> float:
@@ -27,6 +31,17 @@ def figure(report: Report, metric: str) -> float:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def busy_cores() -> float:
+    """How much the host computes while this script rests."""
+
+    def idle_seconds() -> float:
+        return float(Path("/proc/uptime").read_text().split()[1])
+
+    idle, began = idle_seconds(), time.monotonic()
+    time.sleep(0.5)
+    return (os.cpu_count() or 1) - (idle_seconds() - idle) / (time.monotonic() - began)
 
 
 @dataclass
@@ -130,8 +145,10 @@ def main() -> None:
         if flags.other:
             subjects[flags.other_name] = flags.other
         comparison = Comparison(setup, flags.out, flags.seconds, subjects, flags.other_name)
+        disturbed = 0
         for round_ in range(flags.rounds):
             print(f"Round {round_ + 1} of {flags.rounds}", file=sys.stderr)
+            disturbed += busy_cores() > BUSY_CORES_MAX
             for workload in workloads:
                 # The order turns about, so that none always runs in another's wake.
                 for subject in reversed(subjects) if round_ % 2 else subjects:
@@ -139,6 +156,8 @@ def main() -> None:
                         comparison.measure(workload, subject)
 
         table = comparison.table(workloads)
+        if disturbed:
+            table += f"\n\nThe host was busy with other work at the start of {disturbed} of {flags.rounds} rounds."
         print(table)
         (flags.out / "table.md").write_text(f"{table}\n")
         runs = {f"{workload} {subject}": reports for (workload, subject), reports in comparison.reports.items()}

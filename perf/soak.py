@@ -248,7 +248,7 @@ def main() -> None:
     print(f"\n{rig.markdown([['queue', *columns], *rows])}\n")
     if faults:
         raise Failure("; ".join(faults))
-    print("Every confirmed message was consumed. Memory, descriptors and disk stayed flat.")
+    print("Every confirmed message was consumed. Memory, descriptors and disk grew by no more than is allowed.")
 
 
 if __name__ == "__main__":
