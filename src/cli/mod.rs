@@ -1,116 +1,94 @@
 //! The `leveret` command.
 
-use std::io::Write;
-use std::net::SocketAddr;
+mod admin;
+mod log;
+mod serve;
+mod settings;
+mod terminal;
+mod values;
+
+use std::env::{self, VarError};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use argh::FromArgs;
-use bytesize::ByteSize;
-use serde::Deserialize;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use argh::{EarlyExit, FromArgs};
 
-use crate::reactor::system;
-use crate::server::{Config, Error, Server};
+use self::values::{Address, Cores};
+use crate::server::Error;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// An AMQP 0-9-1 message broker that stands in for RabbitMQ. With no flags, it serves
-/// amqp://guest:guest@127.0.0.1:5672 to this machine.
-#[derive(FromArgs)]
-#[argh(help_triggers("-h", "--help"), example = "{command_name} --cores 2,3 --data-dir /var/lib/leveret")]
+/// amqp://guest:guest@127.0.0.1:5672 to this machine. The commands manage a broker that is running.
+#[derive(Default, PartialEq, FromArgs)]
+#[argh(
+    help_triggers("-h", "--help", "help"),
+    example = "{command_name} --cores 2,3 --data-dir /var/lib/leveret",
+    example = "{command_name} list queues"
+)]
 struct Flags {
     /// where to serve AMQP (default 127.0.0.1:5672)
     #[argh(option, arg_name = "ADDR")]
-    amqp: Option<SocketAddr>,
-    /// where to serve the HTTP API, the metrics and the console (default: the AMQP port plus 10000)
+    amqp: Option<Address>,
+    /// where to serve the HTTP API, the metrics and the console, or off (default: the AMQP port plus 10000)
     #[argh(option, arg_name = "ADDR")]
-    http: Option<SocketAddr>,
+    http: Option<Address>,
     /// where to store definitions and messages (default: leveret in the user's data directory)
     #[argh(option, arg_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// run one reactor pinned to each of these cores, as in 2,3 or 2-5 or all (default: one, unpinned)
-    #[argh(option, arg_name = "LIST", from_str_fn(parse_cores))]
-    cores: Option<Vec<usize>>,
+    #[argh(option, arg_name = "LIST")]
+    cores: Option<Cores>,
     /// spin for this many microseconds before sleeping (default 0)
     #[argh(option, arg_name = "MICROS")]
     busy_poll: Option<u64>,
     /// a TOML file of settings; flags win over it
     #[argh(option, arg_name = "FILE")]
     config: Option<PathBuf>,
+    /// print the version
+    #[argh(switch, short = 'V')]
+    version: bool,
+    #[argh(subcommand)]
+    command: Option<admin::Command>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    memory_limit: Option<ByteSize>,
-    disk_free_limit: Option<ByteSize>,
-}
-
-fn parse_cores(list: &str) -> Result<Vec<usize>, String> {
-    if list == "all" {
-        return Ok(system::allowed_cores());
+/// An empty variable counts as unset, since that is what templates make of a missing value.
+fn variable(name: &str) -> Result<Option<String>, Error> {
+    match env::var(name) {
+        Err(VarError::NotUnicode(_)) => Err(Error::new(format!("{name} is not UTF-8"))),
+        value => Ok(value.ok().filter(|value| !value.is_empty())),
     }
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.trim().parse::<u16>().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
-    };
-    let ranges: Option<Vec<_>> = list.split(',').map(range).collect();
-    Ok(ranges.ok_or("expected cores as in 2,3 or 2-5 or all")?.into_iter().flatten().map(usize::from).collect())
 }
 
-fn configure(flags: Flags) -> Result<Config, Error> {
-    let read = |path: PathBuf| {
-        let text =
-            std::fs::read_to_string(&path).map_err(|error| Error::new(format!("{}: {error}", path.display())))?;
-        toml::from_str::<File>(&text).map_err(|error| Error::new(format!("{}: {error}", path.display())))
-    };
-    let file = flags.config.map(read).transpose()?.unwrap_or_default();
-    let data_dir = flags.data_dir.or_else(|| Some(dirs::data_dir()?.join("leveret")));
-    let mut config = Config::new(data_dir.ok_or_else(|| Error::new("this user has no home; give --data-dir"))?);
-    config.amqp = flags.amqp.unwrap_or(SocketAddr::new(config.amqp.ip(), 5672));
-    let http_port = config.amqp.port().checked_add(10_000).filter(|_| config.amqp.port() != 0);
-    config.http = Some(flags.http.unwrap_or(SocketAddr::new(config.amqp.ip(), http_port.unwrap_or(0))));
-    config.cores = flags.cores.unwrap_or_default();
-    config.busy_poll = Duration::from_micros(flags.busy_poll.unwrap_or(0));
-    config.memory_limit = file.memory_limit.map(|size| size.as_u64());
-    config.disk_free_limit = file.disk_free_limit.map_or(config.disk_free_limit, |size| size.as_u64());
-    config.places_remotely = std::env::var_os("LEVERET_PLACEMENT").is_some_and(|placement| placement == "remote");
-    Ok(config)
-}
-
-fn serve(flags: Flags) -> Result<(), Error> {
-    let config = configure(flags)?;
-    // Reactors only queue their log lines. Another thread writes them.
-    let (writer, _flush_at_exit) = tracing_appender::non_blocking::NonBlockingBuilder::default()
-        .buffered_lines_limit(4096)
-        .finish(std::io::stderr());
-    tracing_subscriber::fmt().with_target(false).with_writer(writer).init();
-    system::raise_descriptor_limit();
-    let mut signals = Signals::new([SIGTERM, SIGINT]).map_err(Error::new)?;
-    let server = Server::start(&config)?;
-    println!("Leveret {} is listening on amqp://{}", env!("CARGO_PKG_VERSION"), server.amqp_address());
-    if let Some(address) = server.http_address() {
-        // Whoever waited for the first line may have closed the pipe.
-        let _ = writeln!(std::io::stdout(), "Management is on http://{address}");
+/// A reader that has had enough, such as `head`, is no error.
+fn print(text: &str) -> Result<(), Error> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(format!("cannot write: {error}"))),
+        _ => Ok(()),
     }
-    signals.forever().next();
-    server.stop();
-    Ok(())
+}
+
+fn run() -> Result<(), Error> {
+    let arguments: Result<Vec<_>, _> = env::args_os().skip(1).map(|argument| argument.into_string()).collect();
+    let arguments = arguments.map_err(|argument| Error::new(format!("{} is not UTF-8", argument.display())))?;
+    let mut flags = match Flags::from_args(&["leveret"], &arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(flags) => flags,
+        Err(EarlyExit { output, status: Ok(()) }) => return print(&output),
+        Err(EarlyExit { output, .. }) => {
+            return Err(Error::new(output.split_whitespace().collect::<Vec<_>>().join(" ") + " (see --help)"));
+        }
+    };
+    match flags.command.take() {
+        _ if flags.version => print(&format!("leveret {VERSION}")),
+        None => serve::serve(flags),
+        Some(command) if flags == Flags::default() => command.run(),
+        Some(_) => Err(Error::new("the flags before a command are for running a broker; a command finds one by --url")),
+    }
 }
 
 pub fn main() -> ExitCode {
-    let report = std::panic::take_hook();
-    // A broker with one thread gone would hang its clients. One that has ended can be started again.
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
-    match serve(argh::from_env()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("leveret: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "leveret: {}", terminal::harmless(&error.to_string()));
+    ExitCode::FAILURE
 }

@@ -4,6 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::{FirstUser, Service, TlsFiles};
+
 /// The settings of a [`Server`](crate::Server). Start from [`Config::new`], and change what you need.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -22,6 +24,16 @@ pub struct Config {
     pub memory_limit: Option<u64>,
     /// Publishers are blocked while fewer bytes than this are free for the data directory.
     pub disk_free_limit: u64,
+    /// A file of definitions, as RabbitMQ exports them, that is imported at each start.
+    pub definitions: Option<PathBuf>,
+    /// Without this, AMQP is served over TLS alone.
+    pub(crate) serves_plain_amqp: bool,
+    pub(crate) amqps: Option<SocketAddr>,
+    pub(crate) https: Option<SocketAddr>,
+    pub(crate) metrics: Option<SocketAddr>,
+    pub(crate) tls: Option<TlsFiles>,
+    /// In place of guest.
+    pub(crate) first_user: Option<FirstUser>,
     /// Keeps every queue off its declarer's reactor, so that tests cross the rings.
     pub(crate) places_remotely: bool,
 }
@@ -37,7 +49,26 @@ impl Config {
             busy_poll: Duration::ZERO,
             memory_limit: None,
             disk_free_limit: 50_000_000,
+            definitions: None,
+            serves_plain_amqp: true,
+            amqps: None,
+            https: None,
+            metrics: None,
+            tls: None,
+            first_user: None,
             places_remotely: false,
         }
+    }
+
+    /// AMQP comes first.
+    pub(crate) fn listeners(&self) -> Vec<(Service, SocketAddr)> {
+        let all = [
+            (Service::Amqp, self.serves_plain_amqp.then_some(self.amqp)),
+            (Service::Amqps, self.amqps),
+            (Service::Http, self.http),
+            (Service::Https, self.https),
+            (Service::Metrics, self.metrics),
+        ];
+        all.into_iter().filter_map(|(service, address)| Some((service, address?))).collect()
     }
 }

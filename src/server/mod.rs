@@ -1,43 +1,43 @@
 //! A whole broker: its stored data, its threads and its listeners.
 
 mod config;
+mod error;
+mod first_user;
+mod listeners;
 mod monitor;
+pub mod text_file;
+pub mod tls;
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use arc_swap::ArcSwap;
+
 pub use self::config::Config;
+pub use self::error::Error;
+pub use self::first_user::FirstUser;
+use self::listeners::Listeners;
+pub use self::listeners::Service;
 pub use self::monitor::Gauges;
 use self::monitor::Monitor;
+pub use self::tls::TlsFiles;
 use crate::broker::{Answer, Asker, Broker, Mail, REACTORS_MAX, Waiter};
-use crate::catalog::{
-    self, Change, Command, Definition, Hashing, Job, Password, Pattern, Permission, Registry, User, Vhost,
-};
-use crate::management::{self, Control, Endpoint};
+use crate::catalog::{self, Change, Command, Job, Registry};
+use crate::management::{self, Control};
 use crate::message::pool;
 use crate::reactor::system::{self, Clock};
-use crate::reactor::{Door, Listener, Order, Reactor, Setup, Storage};
+use crate::reactor::tls::Acceptor;
+use crate::reactor::{Door, Order, Reactor, Setup, Storage};
 use crate::store::{Directory, Disk};
-
-/// Why a server could not start. Its text says what to do.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-impl Error {
-    pub(crate) fn new(cause: impl fmt::Display) -> Self {
-        Self(cause.to_string())
-    }
-}
 
 /// A running broker. Dropping it closes its connections, writes what is left and waits for its threads.
 #[derive(Debug)]
 pub struct Server {
-    amqp: SocketAddr,
-    http: Option<SocketAddr>,
+    /// The first serves AMQP.
+    addresses: Vec<(Service, SocketAddr)>,
+    tls: Option<(TlsFiles, Arc<Acceptor>)>,
     control: Option<Control>,
     doors: Arc<[Arc<Door>]>,
     threads: Vec<JoinHandle<()>>,
@@ -47,51 +47,72 @@ pub struct Server {
 /// The cores for all threads but the reactors: those that no reactor has, if there are any.
 fn other_cores(config: &Config) -> Result<Vec<usize>, Error> {
     if config.cores.len() > REACTORS_MAX {
-        return Err(Error(format!("{} cores were named, and the limit is {REACTORS_MAX}", config.cores.len())));
+        return Err(Error::new(format!("{} cores were named, and the limit is {REACTORS_MAX}", config.cores.len())));
     }
     let allowed = system::allowed_cores();
     // An isolated core is not among the allowed ones, so only trying tells.
     let missing =
         thread::scope(|scope| scope.spawn(|| config.cores.iter().find(|core| system::pin(&[**core]).is_err())).join());
     if let Ok(Some(core)) = missing {
-        return Err(Error(format!("core {core} does not exist or may not be used; this process has {allowed:?}")));
+        return Err(Error::new(format!("core {core} does not exist or may not be used; this process has {allowed:?}")));
     }
     let spare: Vec<_> = allowed.iter().copied().filter(|core| !config.cores.contains(core)).collect();
     Ok(if spare.is_empty() { allowed } else { spare })
 }
 
-/// What a new data directory starts with.
-fn first_definitions() -> Result<Vec<Command>, Error> {
-    let salt = getrandom::u32().map_err(Error::new)?.to_be_bytes();
-    let password = Password::new(Hashing::Sha256, salt, b"guest");
-    let user = User { name: "guest".into(), password, tags: vec!["administrator".into()], ..User::default() };
-    let vhost = Vhost { name: "/".into(), description: "Default virtual host".into(), ..Vhost::default() };
-    let all = Pattern::new(".*").map_err(Error)?;
-    let permission = Permission {
-        vhost: vhost.name.clone(),
-        user: user.name.clone(),
-        configure: all.clone(),
-        write: all.clone(),
-        read: all,
-    };
-    let definitions =
-        [Definition::Vhost(vhost.into()), Definition::User(user.into()), Definition::Permission(permission.into())];
-    Ok(definitions.map(Command::Put).into())
+fn acceptor(files: &TlsFiles) -> Result<Arc<Acceptor>, Error> {
+    Ok(Arc::new(Acceptor { config: Arc::new(ArcSwap::new(files.load()?)), user_from: files.user_from }))
 }
 
 impl Server {
     /// Opens the data directory and starts to serve. When it returns, clients can connect.
+    ///
+    /// # Errors
+    ///
+    /// If an address is taken, a core is missing, a file cannot be used, or another server has the data directory.
     pub fn start(config: &Config) -> Result<Self, Error> {
-        let (other_cores, reactors) = (other_cores(config)?, config.cores.len().max(1) as u16);
-        let unavailable = |error| Error(format!("cannot listen on {}: {error}", config.amqp));
-        // Tried first, since it is the likeliest mistake. It is not kept, so that nobody connects before all is ready.
-        Listener::bind(config.amqp).map_err(unavailable)?;
-        let bind_http =
-            |address| TcpListener::bind(address).map_err(|error| Error(format!("cannot listen on {address}: {error}")));
-        config.http.map(bind_http).transpose()?;
+        let (other_cores, clock) = (other_cores(config)?, Clock::start());
+        let acceptor = config.tls.as_ref().map(acceptor).transpose()?;
+        // Tried first, since it is the likeliest mistake. They are not kept, so that nobody connects before all is ready.
+        Listeners::bind(&config.listeners(), None)?;
 
+        let (observer, commits) = mpsc::channel();
+        let (mut server, stored) = Self::launch_reactors(config, &other_cores, clock, &observer)?;
+        // Every reactor answers this, so it also waits until all have started.
+        server.define(config.first_user.clone().unwrap_or_default().commands(&stored)?)?;
+        let gauges = server.launch_monitor(config, other_cores.clone())?;
+
+        let mut listeners = Listeners::bind(&config.listeners(), acceptor.as_ref())?;
+        if !listeners.http.is_empty() {
+            let setup = management::Setup {
+                doors: server.doors.clone(),
+                clock,
+                stored,
+                commits,
+                gauges,
+                reactor_cores: config.cores.clone(),
+                own_cores: other_cores,
+                endpoints: std::mem::take(&mut listeners.http),
+                amqp_listeners: listeners.amqp_protocols(),
+            };
+            server.control = Some(Control::spawn(setup).map_err(Error::new)?);
+        }
+        (server.addresses, server.tls) = (listeners.addresses, config.tls.clone().zip(acceptor));
+        listeners.amqp.into_iter().for_each(|listener| server.doors[0].send(Order::Listen(listener)));
+        Ok(server)
+    }
+
+    /// Recovers the data and starts the reactors on it. Also returns the definitions that were stored.
+    fn launch_reactors(
+        config: &Config,
+        other_cores: &[usize],
+        clock: Clock,
+        observer: &mpsc::Sender<Arc<Vec<Change>>>,
+    ) -> Result<(Self, Arc<Vec<Change>>), Error> {
+        let reactors = config.cores.len().max(1) as u16;
         let directory = Directory::open(Arc::new(Disk), &config.data_dir).map_err(Error::new)?;
-        let stored = Arc::new(catalog::load(&directory.definitions().map_err(Error::new)?, reactors).map_err(Error)?);
+        let stored = catalog::load(&directory.definitions().map_err(Error::new)?, reactors);
+        let stored = Arc::new(stored.map_err(Error::new)?);
         let queues =
             stored.iter().filter_map(|(Change::Put(definition) | Change::Delete(definition))| definition.queue());
         let homes: BTreeMap<_, _> = queues.map(|queue| (queue.id, usize::from(queue.reactor))).collect();
@@ -99,20 +120,11 @@ impl Server {
         let stores = directory.recover(reactors.into(), &homes).map_err(Error::new)?;
 
         let (doors, wirings) = Reactor::wire(reactors).map_err(Error::new)?;
-        let mut server = Self {
-            amqp: config.amqp,
-            http: None,
-            control: None,
-            doors: doors.clone(),
-            threads: Vec::new(),
-            stop_monitor: None,
-        };
-        let (clock, mut launches) = (Clock::start(), Vec::new());
-        let (observer, commits) = mpsc::channel();
+        let mut launches = Vec::new();
         for (index, ((store, queues), wiring)) in (0..).zip(stores.into_iter().zip(wirings)) {
             let (core, door) = (config.cores.get(usize::from(index)).copied(), doors[usize::from(index)].clone());
             let storage =
-                Storage::spawn(store, format!("storage-{index}"), other_cores.clone(), door).map_err(Error::new)?;
+                Storage::spawn(store, format!("storage-{index}"), other_cores.to_vec(), door).map_err(Error::new)?;
             let shares_core = core.map_or(other_cores.len() == 1, |core| other_cores.contains(&core));
             let setup =
                 Setup { index, doors: doors.clone(), wiring, storage, clock, busy_poll: config.busy_poll, shares_core };
@@ -138,41 +150,25 @@ impl Server {
                     .expect("a reactor cannot go on without its poll");
             }));
         }
+        let mut server =
+            Self { addresses: Vec::new(), tls: None, control: None, doors, threads: Vec::new(), stop_monitor: None };
         for (name, launch) in launches {
             server.threads.push(thread::Builder::new().name(name).spawn(launch).map_err(Error::new)?);
         }
+        Ok((server, stored))
+    }
 
-        // Every reactor answers this, so it also waits until all have started.
-        server.define(if stored.is_empty() { first_definitions()? } else { Vec::new() })?;
-        let (mut monitor, (stop_monitor, stop)) = (Monitor::new(config, doors).map_err(Error::new)?, mpsc::channel());
+    fn launch_monitor(&mut self, config: &Config, cores: Vec<usize>) -> Result<Arc<Gauges>, Error> {
+        let mut monitor = Monitor::new(config, self.doors.clone()).map_err(Error::new)?;
         monitor.check();
-        server.stop_monitor = Some(stop_monitor);
-        let (gauges, own_cores) = (monitor.gauges.clone(), other_cores.clone());
+        let (gauges, (stop_monitor, stop)) = (monitor.gauges.clone(), mpsc::channel());
+        self.stop_monitor = Some(stop_monitor);
         let watch = move || {
-            let _ = system::pin(&other_cores);
+            let _ = system::pin(&cores);
             monitor.run(&stop);
         };
-        server.threads.push(thread::Builder::new().name("monitor".into()).spawn(watch).map_err(Error::new)?);
-
-        let listener = Listener::bind(config.amqp).map_err(unavailable)?;
-        server.amqp = listener.address().map_err(unavailable)?;
-        if let Some(listener) = config.http.map(bind_http).transpose()? {
-            server.http = Some(listener.local_addr().map_err(Error::new)?);
-            let setup = management::Setup {
-                doors: server.doors.clone(),
-                clock,
-                stored,
-                commits,
-                gauges,
-                reactor_cores: config.cores.clone(),
-                own_cores,
-                endpoints: vec![Endpoint { listener, is_metrics_only: false, tls: None }],
-                amqp_listeners: vec![("amqp", server.amqp)],
-            };
-            server.control = Some(Control::spawn(setup).map_err(Error::new)?);
-        }
-        server.doors[0].send(Order::Listen(listener));
-        Ok(server)
+        self.threads.push(thread::Builder::new().name("monitor".into()).spawn(watch).map_err(Error::new)?);
+        Ok(gauges)
     }
 
     fn define(&self, commands: Vec<Command>) -> Result<(), Error> {
@@ -188,12 +184,23 @@ impl Server {
 
     /// Where it serves AMQP.
     pub fn amqp_address(&self) -> SocketAddr {
-        self.amqp
+        self.addresses[0].1
     }
 
-    /// Where it serves HTTP.
+    /// Where it serves HTTP, if [`Config::http`] asked for that.
     pub fn http_address(&self) -> Option<SocketAddr> {
-        self.http
+        self.addresses.iter().find(|(service, _)| *service == Service::Http).map(|(_, address)| *address)
+    }
+
+    pub(crate) fn addresses(&self) -> &[(Service, SocketAddr)] {
+        &self.addresses
+    }
+
+    /// Reads the TLS files again, for new connections. If any is bad, the old ones all stay in use.
+    pub(crate) fn reload_certificates(&self) -> Result<(), Error> {
+        let (files, acceptor) = self.tls.as_ref().ok_or_else(|| Error::new("TLS is not in use"))?;
+        acceptor.config.store(files.load()?);
+        Ok(())
     }
 
     /// The same as dropping it.

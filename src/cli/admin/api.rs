@@ -1,0 +1,150 @@
+//! A client of the HTTP API.
+
+use std::path::Path;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use rustls::pki_types::CertificateDer;
+use serde_json::Value;
+use ureq::Agent;
+use ureq::http::{Method, Request, StatusCode, Uri};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+
+use super::password;
+use crate::cli::variable;
+use crate::server::{Error, tls};
+
+const DEFAULT_URL: &str = "http://127.0.0.1:15672";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long enough to import a million bindings.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// What the flags say of the broker and the login.
+pub struct Target<'a> {
+    pub url: Option<&'a str>,
+    pub user: Option<&'a str>,
+}
+
+pub struct Api {
+    agent: Agent,
+    /// Without credentials, so that errors can show it.
+    base: String,
+    user: String,
+    authorization: String,
+}
+
+pub fn encode(name: &str) -> String {
+    utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
+}
+
+/// The path under `/api/` that has these segments.
+pub fn path(fixed: &str, names: &[&str]) -> String {
+    names.iter().fold(fixed.into(), |path, name| format!("{path}/{}", encode(name)))
+}
+
+fn tls_config() -> Result<TlsConfig, Error> {
+    let convert = |all: Vec<CertificateDer<'_>>| -> Vec<_> {
+        all.iter().map(|certificate| Certificate::from_der(certificate).to_owned()).collect()
+    };
+    let roots = match variable("LEVERET_CA")? {
+        Some(path) => tls::read_certificates(Path::new(&path))?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let identity = match (variable("LEVERET_CERTIFICATE")?, variable("LEVERET_KEY")?) {
+        (Some(certificate), Some(key)) => {
+            let (chain, path) = (convert(tls::read_certificates(Path::new(&certificate))?), Path::new(&key));
+            let key = PrivateKey::from_pem(tls::read_pem(path)?.as_bytes());
+            Some(ClientCert::new_with_certs(
+                &chain,
+                key.map_err(|_| Error::in_file(path, "this has no PEM key without a passphrase"))?,
+            ))
+        }
+        (None, None) => None,
+        _ => return Err(Error::new("LEVERET_CERTIFICATE and LEVERET_KEY go together")),
+    };
+    Ok(TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(tls::provider())
+        .root_certs(RootCerts::new_with_certs(&convert(roots)))
+        .client_cert(identity)
+        .build())
+}
+
+impl Target<'_> {
+    pub fn connect(&self) -> Result<Api, Error> {
+        let url = self.url.map(String::from).or(variable("LEVERET_URL")?).unwrap_or(DEFAULT_URL.into());
+        let url = if url.contains("://") { url } else { format!("http://{url}") }.parse::<Uri>().unwrap_or_default();
+        let (Some(scheme @ ("http" | "https")), Some(authority)) = (url.scheme_str(), url.authority()) else {
+            return Err(Error::new(format!("the URL must be that of the HTTP API, as in {DEFAULT_URL}")));
+        };
+        let (login, host) = authority.as_str().rsplit_once('@').unwrap_or(("", authority.as_str()));
+        let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/').trim_end_matches("/api"));
+        let mut login = login.splitn(2, ':').filter(|_| self.user.is_none() && !login.is_empty());
+        let mut from_url = || login.next().map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned());
+
+        let user = self.user.map(String::from).or(from_url()).or(variable("LEVERET_USER")?);
+        let password = match (&user, from_url()) {
+            (_, Some(password)) => password,
+            (Some(user), None) => password::to_log_in(user)?,
+            (None, None) => variable("LEVERET_PASSWORD")?.unwrap_or("guest".into()),
+        };
+        let user = user.unwrap_or("guest".into());
+        let authorization = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+
+        // The password goes to the host that was named, and to no proxy or other place.
+        let config = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
+        let config = config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_global(Some(ANSWER_TIMEOUT));
+        let config = if scheme == "https" { config.tls_config(tls_config()?) } else { config };
+        Ok(Api { agent: config.build().into(), base, user, authorization })
+    }
+}
+
+impl Api {
+    fn exchange(&self, method: Method, path: &str, body: &str) -> Result<(StatusCode, Vec<u8>), Error> {
+        let request = Request::builder().method(method).uri(format!("{}/api/{path}", self.base));
+        let request = request.header("authorization", &self.authorization).header("content-type", "application/json");
+        let unreachable = |error| {
+            let cause = if let ureq::Error::Io(error) = error { error.to_string() } else { error.to_string() };
+            let hint = if cause.contains("UnknownIssuer") { "; LEVERET_CA can name its CA's file" } else { "" };
+            Error::new(format!("no answer from an HTTP API at {}: {cause}{hint}", self.base))
+        };
+        let mut response = self.agent.run(request.body(body).map_err(Error::new)?).map_err(unreachable)?;
+        Ok((response.status(), response.body_mut().with_config().read_to_vec().map_err(unreachable)?))
+    }
+
+    fn interpret(&self, (status, body): (StatusCode, Vec<u8>)) -> Result<Value, Error> {
+        let value = if body.is_empty() { Some(Value::Null) } else { serde_json::from_slice(&body).ok() };
+        let reason = value.as_ref().and_then(|value| value["reason"].as_str().map(String::from));
+        match (value, reason) {
+            (Some(value), _) if status.is_success() => Ok(value),
+            (_, Some(reason)) if status == StatusCode::UNAUTHORIZED => {
+                Err(Error::new(format!("refused for user '{}': {reason}", self.user)))
+            }
+            (_, Some(reason)) => Err(Error::new(reason)),
+            (None, None) => Err(Error::new(format!("{} answered {status}, and not in JSON", self.base))),
+            (Some(_), None) => Err(Error::new(format!("{} answered {status}", self.base))),
+        }
+    }
+
+    pub fn send(&self, method: Method, path: &str, body: &str) -> Result<Value, Error> {
+        self.interpret(self.exchange(method, path, body)?)
+    }
+
+    pub fn get(&self, path: &str) -> Result<Value, Error> {
+        self.send(Method::GET, path, "")
+    }
+
+    /// Gives nothing, and no error, for what does not exist.
+    pub fn find(&self, path: &str) -> Result<Option<Value>, Error> {
+        let answer = self.exchange(Method::GET, path, "")?;
+        (answer.0 != StatusCode::NOT_FOUND).then(|| self.interpret(answer)).transpose()
+    }
+
+    pub fn put(&self, path: &str, body: &Value) -> Result<(), Error> {
+        self.send(Method::PUT, path, &body.to_string()).map(drop)
+    }
+
+    pub fn delete(&self, path: &str) -> Result<(), Error> {
+        self.send(Method::DELETE, path, "").map(drop)
+    }
+}

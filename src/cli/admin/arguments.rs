@@ -1,0 +1,261 @@
+//! What the admin commands take.
+
+use std::path::PathBuf;
+
+use argh::FromArgs;
+
+use super::api::Target;
+
+/// Declares a command with its own arguments, followed by those that say how to reach the broker.
+macro_rules! command {
+    ($(#[$($attribute:tt)*])* $name:ident { $($field:tt)* }) => {
+        #[derive(PartialEq, FromArgs)]
+        $(#[$($attribute)*])*
+        #[argh(help_triggers("-h", "--help"))]
+        pub struct $name {
+            $($field)*
+            /// the broker's HTTP address (default: LEVERET_URL, or http://127.0.0.1:15672)
+            #[argh(option, arg_name = "URL")]
+            url: Option<String>,
+            /// who logs in (default: LEVERET_USER, or guest); the password is LEVERET_PASSWORD, or is asked for
+            #[argh(option, short = 'u', arg_name = "NAME")]
+            user: Option<String>,
+        }
+
+        impl $name {
+            pub fn target(&self) -> Target<'_> {
+                Target { url: self.url.as_deref(), user: self.user.as_deref() }
+            }
+        }
+    };
+}
+
+fn root() -> String {
+    "/".into()
+}
+
+fn all() -> String {
+    ".*".into()
+}
+
+#[derive(PartialEq, FromArgs)]
+#[argh(subcommand)]
+pub enum Command {
+    Status(Status),
+    List(List),
+    Add(Add),
+    Remove(Remove),
+    Import(Import),
+    Export(Export),
+    Purge(Purge),
+    Explain(Explain),
+}
+
+command! {
+    /// Show the broker's version, listeners, totals and alarms.
+    #[argh(subcommand, name = "status")]
+    Status {
+        /// print JSON
+        #[argh(switch)]
+        pub json: bool,
+    }
+}
+
+command! {
+    /// List queues, connections, consumers, users and more.
+    #[argh(subcommand, name = "list", example = "{command_name} queues --sort messages --reverse")]
+    List {
+        /// queues, exchanges, bindings, connections, channels, consumers, users, vhosts, permissions,
+        /// topic-permissions, policies, operator-policies, vhost-limits, user-limits, drops or reactors
+        #[argh(positional)]
+        pub kind: String,
+        /// only those in this vhost
+        #[argh(option, short = 'p', arg_name = "NAME")]
+        pub vhost: Option<String>,
+        /// only those whose name has this text
+        #[argh(option, arg_name = "TEXT")]
+        pub name: Option<String>,
+        /// the API's fields to show, as in name,messages,latency.wait.p99
+        #[argh(option, arg_name = "LIST")]
+        pub columns: Option<String>,
+        /// the field to sort by
+        #[argh(option, arg_name = "FIELD")]
+        pub sort: Option<String>,
+        /// turn the order around
+        #[argh(switch)]
+        pub reverse: bool,
+        /// print JSON
+        #[argh(switch)]
+        pub json: bool,
+    }
+}
+
+/// Add or change a user, vhost, permission or policy.
+#[derive(PartialEq, FromArgs)]
+#[argh(subcommand, name = "add", help_triggers("-h", "--help", "help"))]
+pub struct Add {
+    #[argh(subcommand)]
+    pub addition: Addition,
+}
+
+#[derive(PartialEq, FromArgs)]
+#[argh(subcommand)]
+pub enum Addition {
+    User(AddUser),
+    Vhost(AddVhost),
+    Permission(AddPermission),
+    Policy(AddPolicy),
+}
+
+command! {
+    /// Add a user, or change one. The password is LEVERET_NEW_PASSWORD, or is asked for, or is a line of standard input.
+    #[argh(subcommand, name = "user")]
+    AddUser {
+        #[argh(positional)]
+        pub name: String,
+        /// any of administrator, monitoring, policymaker, management and impersonator, with commas (default: unchanged)
+        #[argh(option, arg_name = "LIST")]
+        pub tags: Option<String>,
+        /// let the user log in with a client certificate only
+        #[argh(switch)]
+        pub no_password: bool,
+        /// change only the tags of a user who exists
+        #[argh(switch)]
+        pub keep_password: bool,
+    }
+}
+
+command! {
+    /// Add a vhost.
+    #[argh(subcommand, name = "vhost")]
+    AddVhost {
+        #[argh(positional)]
+        pub name: String,
+        /// what it is for
+        #[argh(option, arg_name = "TEXT")]
+        pub description: Option<String>,
+    }
+}
+
+command! {
+    /// Set what a user may do in a vhost, as regular expressions on names. An empty one allows nothing.
+    #[argh(subcommand, name = "permission")]
+    AddPermission {
+        #[argh(positional, arg_name = "user")]
+        pub name: String,
+        /// the vhost (default /)
+        #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
+        pub vhost: String,
+        /// what the user may declare and delete (default .*)
+        #[argh(option, arg_name = "REGEX", default = "all()")]
+        pub configure: String,
+        /// what the user may publish to (default .*)
+        #[argh(option, arg_name = "REGEX", default = "all()")]
+        pub write: String,
+        /// what the user may consume from (default .*)
+        #[argh(option, arg_name = "REGEX", default = "all()")]
+        pub read: String,
+    }
+}
+
+command! {
+    /// Add a policy, or replace one.
+    #[argh(subcommand, name = "policy")]
+    AddPolicy {
+        #[argh(positional)]
+        pub name: String,
+        /// a regular expression on names
+        #[argh(positional)]
+        pub pattern: String,
+        /// its settings, as a JSON object
+        #[argh(positional)]
+        pub definition: String,
+        /// the vhost (default /)
+        #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
+        pub vhost: String,
+        /// queues, exchanges, all, classic_queues or quorum_queues (default: all that it can apply to)
+        #[argh(option, arg_name = "KIND")]
+        pub apply_to: Option<String>,
+        /// the highest of those that match wins (default 0)
+        #[argh(option, arg_name = "NUMBER", default = "0")]
+        pub priority: i64,
+        /// make it an operator policy
+        #[argh(switch)]
+        pub operator: bool,
+    }
+}
+
+command! {
+    /// Remove a user, vhost, permission or policy, or a queue, exchange or connection.
+    #[argh(subcommand, name = "remove", example = "{command_name} permission alice --vhost shop")]
+    Remove {
+        /// user, vhost, permission, policy, operator-policy, queue, exchange or connection
+        #[argh(positional)]
+        pub kind: String,
+        /// its name; for a permission, the user's
+        #[argh(positional)]
+        pub name: String,
+        /// the vhost that it is in (default /)
+        #[argh(option, short = 'p', arg_name = "NAME")]
+        pub vhost: Option<String>,
+    }
+}
+
+command! {
+    /// Load definitions that Leveret or RabbitMQ exported. A bad file changes nothing.
+    #[argh(subcommand, name = "import")]
+    Import {
+        /// the file (default: standard input)
+        #[argh(positional)]
+        pub file: Option<PathBuf>,
+        /// load one vhost's definitions into this one
+        #[argh(option, short = 'p', arg_name = "NAME")]
+        pub vhost: Option<String>,
+    }
+}
+
+command! {
+    /// Write the definitions as JSON, password hashes included.
+    #[argh(subcommand, name = "export")]
+    Export {
+        /// the file (default: standard output)
+        #[argh(positional)]
+        pub file: Option<PathBuf>,
+        /// only this vhost's
+        #[argh(option, short = 'p', arg_name = "NAME")]
+        pub vhost: Option<String>,
+    }
+}
+
+command! {
+    /// Delete a queue's ready messages.
+    #[argh(subcommand, name = "purge")]
+    Purge {
+        #[argh(positional)]
+        pub queue: String,
+        /// the vhost (default /)
+        #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
+        pub vhost: String,
+    }
+}
+
+command! {
+    /// Show where a message would go, and why, without publishing it.
+    #[argh(subcommand, name = "explain", example = "{command_name} events eu.order --header urgent:=true")]
+    Explain {
+        /// its name; the default exchange is amq.default
+        #[argh(positional)]
+        pub exchange: String,
+        #[argh(positional)]
+        pub routing_key: Option<String>,
+        /// a header, as NAME=TEXT or NAME:=JSON; may be repeated
+        #[argh(option, short = 'H', arg_name = "HEADER")]
+        pub header: Vec<String>,
+        /// the vhost (default /)
+        #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
+        pub vhost: String,
+        /// print JSON
+        #[argh(switch)]
+        pub json: bool,
+    }
+}

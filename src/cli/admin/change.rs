@@ -1,0 +1,118 @@
+//! The commands that change the broker, and export. They print nothing when they succeed.
+
+use std::fs::OpenOptions;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use ureq::http::Method;
+
+use super::api::path;
+use super::arguments::{AddPermission, AddPolicy, AddUser, AddVhost, Export, Import, Purge, Remove};
+use super::{output, password};
+use crate::cli::print;
+use crate::server::{Error, text_file};
+
+pub fn add_user(add: &AddUser) -> Result<(), Error> {
+    let (api, route) = (add.target().connect()?, path("users", &[&add.name]));
+    let existing = api.find(&route)?;
+    let mut user = match (add.no_password, add.keep_password, &existing) {
+        (true, true, _) => return Err(Error::new("give either --no-password or --keep-password")),
+        (true, false, _) => json!({"password_hash": ""}),
+        (false, true, None) => {
+            return Err(Error::new(format!("there is no user '{}' with a password to keep", add.name)));
+        }
+        (false, true, Some(user)) => {
+            json!({"password_hash": user["password_hash"], "hashing_algorithm": user["hashing_algorithm"]})
+        }
+        (false, false, _) => json!({"password": password::to_set(&add.name)?}),
+    };
+    user["tags"] = match (&add.tags, existing) {
+        (Some(tags), _) => tags.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect(),
+        (None, Some(mut existing)) => existing["tags"].take(),
+        (None, None) => json!([]),
+    };
+    api.put(&route, &user)
+}
+
+pub fn add_vhost(add: &AddVhost) -> Result<(), Error> {
+    let vhost = add.description.as_ref().map_or(json!({}), |description| json!({"description": description}));
+    add.target().connect()?.put(&path("vhosts", &[&add.name]), &vhost)
+}
+
+pub fn add_permission(add: &AddPermission) -> Result<(), Error> {
+    let permission = json!({"configure": add.configure, "write": add.write, "read": add.read});
+    add.target().connect()?.put(&path("permissions", &[&add.vhost, &add.name]), &permission)
+}
+
+pub fn add_policy(add: &AddPolicy) -> Result<(), Error> {
+    let definition: Map<String, Value> = serde_json::from_str(&add.definition).map_err(|error| {
+        Error::new(format!("the definition must be a JSON object, as in '{{\"max-length\": 1000}}': {error}"))
+    })?;
+    let (kind, widest) = if add.operator { ("operator-policies", "queues") } else { ("policies", "all") };
+    let apply_to = add.apply_to.as_deref().unwrap_or(widest);
+    let policy =
+        json!({"pattern": add.pattern, "definition": definition, "priority": add.priority, "apply-to": apply_to});
+    let (api, route) = (add.target().connect()?, path(kind, &[&add.vhost, &add.name]));
+    api.put(&route, &policy)?;
+    let inert = api.get(&route)?["inert_keys"].take();
+    if !output::items(&inert).is_empty() {
+        eprintln!("leveret: the policy is set, but these of its keys have no effect: {inert}");
+    }
+    Ok(())
+}
+
+/// Each kind, with its route and whether it is in a vhost.
+const REMOVABLE: [(&str, &str, bool); 8] = [
+    ("user", "users", false),
+    ("vhost", "vhosts", false),
+    ("permission", "permissions", true),
+    ("policy", "policies", true),
+    ("operator-policy", "operator-policies", true),
+    ("queue", "queues", true),
+    ("exchange", "exchanges", true),
+    ("connection", "connections", false),
+];
+
+pub fn remove(remove: &Remove) -> Result<(), Error> {
+    let (kind, route, is_in_vhost) = REMOVABLE.iter().find(|(kind, ..)| *kind == remove.kind).ok_or_else(|| {
+        let kinds = REMOVABLE.map(|(kind, ..)| kind).join(", ");
+        Error::new(format!("cannot remove a '{}'; the kinds are {kinds}", remove.kind))
+    })?;
+    let route = match (is_in_vhost, remove.vhost.as_deref()) {
+        (true, vhost) => path(route, &[vhost.unwrap_or("/"), &remove.name]),
+        (false, None) => path(route, &[&remove.name]),
+        (false, Some(_)) => {
+            return Err(Error::new(format!("a {kind} is removed by its name alone; leave out --vhost")));
+        }
+    };
+    remove.target().connect()?.delete(&route)
+}
+
+pub fn purge(purge: &Purge) -> Result<(), Error> {
+    purge.target().connect()?.delete(&path("queues", &[&purge.vhost, &purge.queue, "contents"]))
+}
+
+pub fn import(import: &Import) -> Result<(), Error> {
+    // First, since the password may be the first line of standard input.
+    let api = import.target().connect()?;
+    let definitions = match &import.file {
+        Some(file) => text_file::read(file)?,
+        None => {
+            let (name, mut bytes) = (Path::new("standard input"), Vec::new());
+            io::stdin().read_to_end(&mut bytes).map_err(|error| Error::in_file(name, error))?;
+            text_file::decode(name, bytes)?
+        }
+    };
+    api.send(Method::POST, &path("definitions", import.vhost.as_deref().as_slice()), &definitions).map(drop)
+}
+
+pub fn export(export: &Export) -> Result<(), Error> {
+    let definitions = export.target().connect()?.get(&path("definitions", export.vhost.as_deref().as_slice()))?;
+    let text = output::json(&definitions);
+    let Some(file) = &export.file else { return print(&text) };
+    // It has password hashes.
+    let private = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(file);
+    private.and_then(|mut private| private.write_all(text.as_bytes())).map_err(|error| Error::in_file(file, error))
+}

@@ -1,0 +1,51 @@
+//! Tables for people, and JSON for scripts.
+
+use std::io::Write;
+
+use serde_json::Value;
+use tabwriter::TabWriter;
+
+use crate::cli::print;
+use crate::cli::terminal::harmless;
+use crate::server::Error;
+
+pub fn items(array: &Value) -> &[Value] {
+    array.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A dotted path reaches inside.
+pub fn field<'a>(object: &'a Value, path: &str) -> Option<&'a Value> {
+    path.split('.').try_fold(object, |value, name| value.get(name))
+}
+
+pub fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) if text.is_empty() => "\"\"".into(),
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => format!("{:.2}", number.as_f64().unwrap_or_default()),
+        Value::Array(values) if values.is_empty() => "-".into(),
+        Value::Array(values) => values.iter().map(cell).collect::<Vec<_>>().join(", "),
+        value => value.to_string(),
+    }
+}
+
+/// A heading, and a row for each object.
+pub fn rows<'a>(columns: &[&str], objects: impl IntoIterator<Item = &'a Value>) -> Vec<Vec<String>> {
+    let row = |object| columns.iter().map(|column| cell(field(object, column).unwrap_or(&Value::Null))).collect();
+    [columns.iter().map(ToString::to_string).collect()].into_iter().chain(objects.into_iter().map(row)).collect()
+}
+
+/// Aligns the columns of neighbouring rows. An empty row starts a new table.
+pub fn print_table(rows: &[Vec<String>]) -> Result<(), Error> {
+    let mut table = TabWriter::new(Vec::new());
+    for row in rows {
+        let cells: Vec<_> = row.iter().map(|cell| harmless(cell)).collect();
+        writeln!(table, "{}", cells.join("\t")).map_err(Error::new)?;
+    }
+    print(&String::from_utf8_lossy(&table.into_inner().map_err(Error::new)?))
+}
+
+pub fn json(value: &Value) -> String {
+    format!("{value:#}").lines().map(|line| harmless(line) + "\n").collect()
+}

@@ -1,0 +1,135 @@
+//! The commands that change nothing.
+
+use bytesize::ByteSize;
+use serde_json::{Map, Value, json};
+use ureq::http::Method;
+
+use super::api::{encode, path};
+use super::arguments::{Explain, List, Status};
+use super::output::{self, cell, field, items, print_table, rows};
+use crate::cli::print;
+use crate::server::Error;
+
+/// Where the API lists one vhost's objects of a kind.
+enum Scope {
+    /// `KIND/VHOST`
+    After,
+    /// `vhosts/VHOST/KIND`
+    Before,
+    Global,
+}
+
+/// Each kind, with the columns that its table has by default.
+const KINDS: [(&str, Scope, &str); 16] = [
+    ("queues", Scope::After, "vhost,name,messages_ready,messages_unacknowledged,consumers,durable,policy"),
+    ("exchanges", Scope::After, "vhost,name,type,durable,auto_delete,internal,policy"),
+    ("bindings", Scope::After, "vhost,source,destination_type,destination,routing_key,arguments"),
+    ("connections", Scope::Before, "name,vhost,user,state,channels,ssl,client_properties.connection_name"),
+    ("channels", Scope::Before, "name,vhost,user,consumer_count,prefetch_count,messages_unacknowledged"),
+    ("consumers", Scope::After, "queue.vhost,queue.name,consumer_tag,prefetch_count,active,channel_details.name"),
+    ("users", Scope::Global, "name,tags"),
+    ("vhosts", Scope::Global, "name,messages,description"),
+    ("permissions", Scope::Before, "user,vhost,configure,write,read"),
+    ("topic-permissions", Scope::Before, "user,vhost,exchange,write,read"),
+    ("policies", Scope::After, "vhost,name,pattern,apply-to,priority,definition"),
+    ("operator-policies", Scope::After, "vhost,name,pattern,apply-to,priority,definition"),
+    ("vhost-limits", Scope::After, "vhost,value"),
+    ("user-limits", Scope::Global, "user,value"),
+    ("drops", Scope::After, "vhost,reason,exchange,routing_key,queue,sender"),
+    ("reactors", Scope::Global, "reactor,core,busy,connections,queues,turn.p99,socket_to_socket.p99,sync.p99"),
+];
+
+pub fn list(list: &List) -> Result<(), Error> {
+    let (kind, scope, usual) =
+        KINDS.iter().find(|(kind, ..)| *kind == list.kind.replace('_', "-")).ok_or_else(|| {
+            Error::new(format!("cannot list '{}'; there are {}", list.kind, KINDS.map(|(kind, ..)| kind).join(", ")))
+        })?;
+    let route = match (list.vhost.as_deref(), scope) {
+        (None, _) => kind.to_string(),
+        (Some(vhost), Scope::After) => path(kind, &[vhost]),
+        (Some(vhost), Scope::Before) => format!("{}/{kind}", path("vhosts", &[vhost])),
+        (Some(_), Scope::Global) => return Err(Error::new(format!("{kind} are in no vhost; leave out --vhost"))),
+    };
+    let columns: Vec<_> = list.columns.as_deref().unwrap_or(usual).split(',').map(str::trim).collect();
+    // The field to sort by is fetched too, to see that it exists.
+    let fields: Vec<_> = columns.iter().copied().chain(list.sort.as_deref().filter(|_| !list.json)).collect();
+    let is_narrowed = !list.json || list.columns.is_some();
+    let parameters =
+        [("name", list.name.clone()), ("sort", list.sort.clone()), ("columns", is_narrowed.then(|| fields.join(",")))];
+    let query: Vec<_> =
+        parameters.iter().filter_map(|(name, value)| Some(format!("{name}={}", encode(value.as_ref()?)))).collect();
+    let mut answer = list.target().connect()?.get(&format!("{route}?{}", query.join("&")))?;
+    if let Some(objects) = answer.as_array_mut().filter(|_| list.reverse) {
+        objects.reverse();
+    }
+    if list.json {
+        return print(&output::json(&answer));
+    }
+    let objects = items(&answer);
+    let is_unknown = |name: &&&str| {
+        !usual.split(',').any(|known| known == **name) && objects.iter().all(|object| field(object, name).is_none())
+    };
+    if let Some(name) = fields.iter().find(is_unknown).filter(|_| !objects.is_empty()) {
+        eprintln!("leveret: none of these {kind} has the field {name:?}; --json shows those that they have");
+    }
+    print_table(&rows(&columns, objects))
+}
+
+pub fn status(status: &Status) -> Result<(), Error> {
+    let api = status.target().connect()?;
+    let (overview, node) = (api.get("overview")?, api.get("nodes")?[0].take());
+    if status.json {
+        return print(&output::json(&json!({"overview": overview, "node": node})));
+    }
+    let size = |name: &str| node[name].as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string());
+    let listener = |listener: &Value| format!("{} {}", cell(&listener["protocol"]), listener["port"]);
+    let (up, totals) = (node["uptime"].as_u64().unwrap_or(0) / 1000, &overview["queue_totals"]);
+    let alarms = ["memory", "disk"].into_iter().zip(["mem_alarm", "disk_free_alarm"]);
+    let alarms: Vec<_> = alarms.filter(|(_, key)| node[key] == true).map(|(name, _)| name).collect();
+    let mut lines = vec![
+        ("version", format!("{} {}", cell(&overview["product_name"]), cell(&overview["product_version"]))),
+        ("cluster", cell(&overview["cluster_name"])),
+        ("uptime", format!("{}d {:02}:{:02}:{:02}", up / 86_400, up / 3600 % 24, up / 60 % 60, up % 60)),
+        ("listeners", items(&overview["listeners"]).iter().map(listener).collect::<Vec<_>>().join(", ")),
+        ("memory", format!("{} used, limit {}", size("mem_used"), size("mem_limit"))),
+        ("disk", format!("{} free, limit {}", size("disk_free"), size("disk_free_limit"))),
+        ("alarms", if alarms.is_empty() { "none".into() } else { alarms.join(", ") + ": publishers are blocked" }),
+        ("messages", format!("{} ready, {} unacked", totals["messages_ready"], totals["messages_unacknowledged"])),
+    ];
+    let counted = ["connections", "channels", "consumers", "exchanges", "queues"];
+    lines.extend(counted.map(|name| (name, cell(&overview["object_totals"][name]))));
+    print_table(&lines.into_iter().map(|(name, text)| vec![name.into(), text]).collect::<Vec<_>>())
+}
+
+fn header(given: &str) -> Result<(String, Value), Error> {
+    let refuse = |cause: String| Error::new(format!("the header {given} {cause}"));
+    let (name, value) = given.split_once('=').ok_or_else(|| refuse("must be NAME=TEXT or NAME:=JSON".into()))?;
+    let Some(name) = name.strip_suffix(':') else { return Ok((name.into(), value.into())) };
+    Ok((name.into(), serde_json::from_str(value).map_err(|error| refuse(format!("is not JSON: {error}")))?))
+}
+
+pub fn explain(explain: &Explain) -> Result<(), Error> {
+    let headers = explain.header.iter().map(|given| header(given)).collect::<Result<Map<_, _>, _>>()?;
+    let question = json!({"routing_key": explain.routing_key.as_deref().unwrap_or(""), "headers": headers});
+    let exchange = if explain.exchange.is_empty() { "amq.default" } else { &explain.exchange };
+    let route = path("exchanges", &[&explain.vhost, exchange, "explain"]);
+    let answer = explain.target().connect()?.send(Method::POST, &route, &question.to_string())?;
+    if explain.json {
+        return print(&output::json(&answer));
+    }
+    let verdict = if answer["routed"] == true {
+        format!("Routed to: {}", cell(&answer["queues"]))
+    } else {
+        format!("Not routed: {}", cell(&answer["reason"]))
+    };
+    let mut table = vec![vec![verdict], vec![]];
+    table.extend(rows(&["name", "type", "outcome", "alternate_exchange"], items(&answer["exchanges"])));
+    if let bindings @ [_, ..] = items(&answer["bindings"]) {
+        table.push(vec![]);
+        table.extend(rows(
+            &["matched", "source", "routing_key", "arguments", "destination_type", "destination"],
+            bindings,
+        ));
+    }
+    print_table(&table)
+}

@@ -1,0 +1,58 @@
+//! The broker as a process: what it announces, and the signals that it obeys.
+
+use std::io::{self, Write};
+
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::{Flags, VERSION, settings};
+use crate::reactor::system;
+use crate::server::{Error, Server, Service};
+
+fn announce(server: &Server) {
+    let mut text = String::new();
+    for (service, address) in server.addresses() {
+        text += &match (service, service.key()) {
+            (Service::Amqp | Service::Amqps, scheme) => {
+                format!("Leveret {VERSION} is listening on {scheme}://{address}\n")
+            }
+            (Service::Http | Service::Https, scheme) => format!("Management is on {scheme}://{address}\n"),
+            (Service::Metrics, _) => format!("Metrics are on http://{address}/metrics\n"),
+        };
+    }
+    // Nobody need be reading.
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
+/// Does nothing unless systemd has asked to be told.
+fn tell_systemd(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "cannot notify systemd");
+    }
+}
+
+pub fn serve(flags: Flags) -> Result<(), Error> {
+    let report = std::panic::take_hook();
+    // A broker with one thread gone would hang its clients. One that has ended can be started again.
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let (config, log) = settings::configure(flags)?;
+    let _flush_at_exit = log.start();
+    system::raise_descriptor_limit();
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::new)?;
+    let server = Server::start(&config)?;
+    announce(&server);
+    tell_systemd(NotifyState::Ready);
+    while signals.forever().next() == Some(SIGHUP) {
+        match server.reload_certificates() {
+            Ok(()) => tracing::info!("the certificates were reloaded"),
+            Err(error) => tracing::error!(%error, "the certificates were not reloaded, and nothing has changed"),
+        }
+    }
+    tell_systemd(NotifyState::Stopping);
+    server.stop();
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! The config file, and how the environment and the flags override it.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::log::Log;
+use super::values::{Address, Cores, Size};
+use super::{Flags, variable};
+use crate::reactor::tls::UserFrom;
+use crate::server::{Config, Error, FirstUser, TlsFiles, text_file};
+
+const DEFAULT_AMQP: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 5672);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    amqp: Option<Address>,
+    amqps: Option<Address>,
+    http: Option<Address>,
+    https: Option<Address>,
+    metrics: Option<Address>,
+    data_dir: Option<PathBuf>,
+    definitions: Option<PathBuf>,
+    cores: Cores,
+    busy_poll: u64,
+    memory_limit: Option<Size>,
+    disk_free_limit: Option<Size>,
+    tls: Option<Tls>,
+    default_user: DefaultUser,
+    log: Log,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [tls] table")]
+struct Tls {
+    certificate: PathBuf,
+    key: PathBuf,
+    client_ca: Option<PathBuf>,
+    #[serde(default)]
+    require_client_certificate: bool,
+    user_from: Option<UserFrom>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [default_user] table")]
+struct DefaultUser {
+    name: Option<String>,
+    password: Option<String>,
+    vhost: Option<String>,
+}
+
+impl File {
+    fn read(path: &Path) -> Result<Self, Error> {
+        let text = text_file::read(path)?;
+        toml::from_str(&text).map_err(|error| {
+            // The line itself is not quoted, since it may hold a password.
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+            let line = before.split(|byte| *byte == b'\n').count();
+            let cause = error.message().replacen(" field `", " key `", 1);
+            Error::new(format!("{}, line {line}: {cause}", path.display()))
+        })
+    }
+}
+
+impl Tls {
+    fn files(self, folder: &Path) -> Result<TlsFiles, Error> {
+        if self.client_ca.is_none() && (self.require_client_certificate || self.user_from.is_some()) {
+            return Err(Error::new("require_client_certificate and user_from need client_ca, in [tls]"));
+        }
+        Ok(TlsFiles {
+            certificate: folder.join(self.certificate),
+            key: folder.join(self.key),
+            client_ca: self.client_ca.map(|path| folder.join(path)),
+            requires_client_certificate: self.require_client_certificate,
+            user_from: self.user_from.unwrap_or_default(),
+        })
+    }
+}
+
+impl DefaultUser {
+    fn resolve(self) -> Result<Option<FirstUser>, Error> {
+        let choose = |suffix, in_file: Option<String>| -> Result<_, Error> {
+            let ours = variable(&format!("LEVERET_DEFAULT_{suffix}"))?;
+            Ok(ours.or(variable(&format!("RABBITMQ_DEFAULT_{suffix}"))?).or(in_file))
+        };
+        let (name, password) = (choose("USER", self.name)?, choose("PASS", self.password)?);
+        let (vhost, guest) = (choose("VHOST", self.vhost)?, FirstUser::default());
+        if [&name, &password, &vhost].iter().all(|part| part.is_none()) {
+            return Ok(None);
+        }
+        let name = name.unwrap_or(guest.name.clone());
+        // Only guest is kept to this machine, so nobody else may have its password by default.
+        let password = password.or((name == guest.name).then_some(guest.password));
+        let password = password.filter(|password| !password.is_empty()).ok_or_else(|| {
+            Error::new(format!("the default user '{name}' needs a password, in [default_user] or LEVERET_DEFAULT_PASS"))
+        })?;
+        let vhost = vhost.unwrap_or(guest.vhost);
+        if [&name, &vhost].iter().any(|name| !(1..=255).contains(&name.len())) {
+            return Err(Error::new("the default user's name and vhost must each have 1 to 255 bytes"));
+        }
+        Ok(Some(FirstUser { name, password, vhost }))
+    }
+}
+
+/// The AMQP port plus 10000, or a free one where there is no such port.
+fn http_beside(amqp: SocketAddr) -> SocketAddr {
+    let port = amqp.port().checked_add(10_000).filter(|_| amqp.port() != 0);
+    SocketAddr::new(amqp.ip(), port.unwrap_or(0))
+}
+
+fn check_listeners(config: &Config) -> Result<(), Error> {
+    if !config.serves_plain_amqp && config.amqps.is_none() {
+        return Err(Error::new("amqp can be off only if amqps has an address"));
+    }
+    match (config.listeners().into_iter().find(|(service, _)| service.is_secure()), &config.tls) {
+        (Some((service, _)), None) => {
+            Err(Error::new(format!("{} needs a [tls] table with a certificate and a key", service.key())))
+        }
+        (None, Some(_)) => Err(Error::new("nothing would use [tls]; give amqps or https an address, above that table")),
+        _ => Ok(()),
+    }
+}
+
+pub fn configure(flags: Flags) -> Result<(Config, Log), Error> {
+    let file = flags.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+    // A service's working directory means nothing to whoever wrote the file.
+    let folder = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+    let data_dir = flags.data_dir.or(file.data_dir.map(|path| folder.join(path)));
+    let data_dir = data_dir.or_else(|| Some(dirs::data_dir()?.join("leveret")));
+    let mut config = Config::new(data_dir.ok_or_else(|| Error::new("this user has no home; give --data-dir"))?);
+
+    let amqp = flags.amqp.or(file.amqp).map_or(Some(DEFAULT_AMQP.into()), |address| address.0);
+    (config.amqp, config.serves_plain_amqp) = (amqp.unwrap_or(DEFAULT_AMQP.into()), amqp.is_some());
+    config.http = flags.http.or(file.http).map_or(Some(http_beside(config.amqp)), |address| address.0);
+    [config.amqps, config.https, config.metrics] = [file.amqps, file.https, file.metrics].map(|address| address?.0);
+    config.tls = file.tls.map(|tls| tls.files(folder)).transpose()?;
+    check_listeners(&config)?;
+
+    config.cores = flags.cores.unwrap_or(file.cores).0;
+    config.busy_poll = Duration::from_micros(flags.busy_poll.unwrap_or(file.busy_poll));
+    config.memory_limit = file.memory_limit.map(|size| size.0);
+    config.disk_free_limit = file.disk_free_limit.map_or(config.disk_free_limit, |size| size.0);
+    config.definitions = file.definitions.map(|path| folder.join(path));
+    config.first_user = file.default_user.resolve()?;
+    config.places_remotely = variable("LEVERET_PLACEMENT")?.is_some_and(|placement| placement == "remote");
+    Ok((config, file.log))
+}

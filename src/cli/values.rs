@@ -1,0 +1,136 @@
+//! The values that flags and the config file spell alike.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use serde::Deserialize;
+
+use crate::reactor::system;
+
+/// Where to listen, or `off`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Address(pub Option<SocketAddr>);
+
+impl std::str::FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text == "off" {
+            return Ok(Self(None));
+        }
+        let is_shaped =
+            |(host, port): (&str, &str)| !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok();
+        if !text.rsplit_once(':').is_some_and(is_shaped) {
+            return Err(format!(
+                "expected HOST:PORT, as in \"127.0.0.1:5672\" or \"[::]:5672\", or \"off\", not {text}"
+            ));
+        }
+        let addresses = text.to_socket_addrs().map_err(|error| format!("cannot resolve {text}: {error}"))?;
+        // Every client that is given the name tries IPv4, and not every one tries IPv6.
+        let address = addresses.min_by_key(SocketAddr::is_ipv6);
+        address.map(|address| Self(Some(address))).ok_or_else(|| format!("{text} has no address"))
+    }
+}
+
+impl TryFrom<toml::Value> for Address {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        spelling(&value).parse()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Cores(pub Vec<usize>);
+
+impl std::str::FromStr for Cores {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        if list == "all" {
+            return Ok(Self(system::allowed_cores()));
+        }
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            Some(first.trim().parse::<u16>().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+        };
+        let ranges: Option<Vec<_>> = list.split(',').map(range).collect();
+        let ranges = ranges.ok_or_else(|| format!("expected cores as in \"2,3\" or \"2-5\" or \"all\", not {list}"))?;
+        Ok(Self(ranges.into_iter().flatten().map(usize::from).collect()))
+    }
+}
+
+impl TryFrom<toml::Value> for Cores {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        match value {
+            toml::Value::Array(cores) if cores.is_empty() => Ok(Self::default()),
+            toml::Value::Array(cores) => cores.iter().map(spelling).collect::<Vec<_>>().join(",").parse(),
+            value => spelling(&value).parse(),
+        }
+    }
+}
+
+/// A number of bytes, plain or with a unit.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Size(pub u64);
+
+impl TryFrom<toml::Value> for Size {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let text = spelling(&value);
+        text.trim()
+            .parse::<bytesize::ByteSize>()
+            .map(|size| Self(size.as_u64()))
+            .map_err(|_| format!("expected a number of bytes, or a size as in \"512 MiB\" or \"1.5 GB\", not {text}"))
+    }
+}
+
+/// The value as it would be given to a flag.
+fn spelling(value: &toml::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read<T: serde::de::DeserializeOwned>(toml: &str) -> Option<T> {
+        toml.parse::<toml::Value>().unwrap().try_into().ok()
+    }
+
+    #[test]
+    fn addresses_are_numbers_or_names_with_a_port() {
+        for (given, meant) in [("'localhost:5672'", "127.0.0.1:5672"), ("'[::]:0'", "[::]:0")] {
+            assert_eq!(read(given), Some(Address(meant.parse().ok())));
+        }
+        assert_eq!(read("'off'"), Some(Address(None)));
+        for wrong in ["5672", "':5672'", "'localhost'", "'127.0.0.1:65536'", "'amqp://localhost:5672'", "true"] {
+            assert_eq!(read::<Address>(wrong), None, "{wrong}");
+        }
+    }
+
+    #[test]
+    fn cores_are_lists_ranges_or_arrays() {
+        for given in ["'2,3,4'", "'2-4'", "'2, 3-4'", "[2, 3, 4]", "[2, '3-4']"] {
+            assert_eq!(read(given), Some(Cores(vec![2, 3, 4])), "{given}");
+        }
+        for wrong in ["''", "'4-2'", "-1", "'2;3'", "2.3"] {
+            assert_eq!(read::<Cores>(wrong), None, "{wrong}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_bytes_or_have_a_unit() {
+        for (given, bytes) in [("1_000", 1000), ("'1000'", 1000), ("'1.5 GB'", 1_500_000_000), ("'2MiB'", 2 << 20)] {
+            assert_eq!(read(given), Some(Size(bytes)), "{given}");
+        }
+        for wrong in ["0.6", "'0.6'", "'60%'", "-1", "'1,5 GB'", "''"] {
+            assert_eq!(read::<Size>(wrong), None, "{wrong}");
+        }
+    }
+}

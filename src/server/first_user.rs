@@ -1,0 +1,66 @@
+//! The user and the vhost that a new data directory starts with.
+
+use std::fmt;
+
+use super::Error;
+use crate::catalog::{Change, Command, Definition, Hashing, Password, Pattern, Permission, User, Vhost};
+
+#[derive(Clone)]
+pub struct FirstUser {
+    pub name: String,
+    pub password: String,
+    pub vhost: String,
+}
+
+impl Default for FirstUser {
+    fn default() -> Self {
+        Self { name: "guest".into(), password: "guest".into(), vhost: "/".into() }
+    }
+}
+
+impl fmt::Debug for FirstUser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FirstUser").field("name", &self.name).field("vhost", &self.vhost).finish_non_exhaustive()
+    }
+}
+
+impl FirstUser {
+    /// What makes it an administrator with every permission on its vhost. Nothing, once there are users.
+    pub fn commands(&self, stored: &[Change]) -> Result<Vec<Command>, Error> {
+        let (mut has_users, mut has_user, mut has_vhost) = (false, false, false);
+        for change in stored {
+            match change {
+                Change::Put(Definition::User(user)) => {
+                    has_users = true;
+                    has_user |= *user.name == *self.name.as_bytes() && user.password.accepts(self.password.as_bytes());
+                }
+                Change::Put(Definition::Vhost(vhost)) => has_vhost |= *vhost.name == *self.vhost.as_bytes(),
+                _ => {}
+            }
+        }
+        if has_users {
+            if !has_user && self.password != Self::default().password {
+                tracing::warn!(user = self.name, "the default user has no effect, since the data directory has users");
+            }
+            return Ok(Vec::new());
+        }
+
+        let salt = getrandom::u32().map_err(Error::new)?.to_be_bytes();
+        let password = Password::new(Hashing::Sha256, salt, self.password.as_bytes());
+        let tags = vec!["administrator".into()];
+        let user = User { name: self.name.as_str().into(), password, tags, ..User::default() };
+        let description = "Default virtual host".into();
+        let vhost = Vhost { name: self.vhost.as_str().into(), description, ..Vhost::default() };
+        let all = Pattern::new(".*").map_err(Error::new)?;
+        let permission = Permission {
+            vhost: vhost.name.clone(),
+            user: user.name.clone(),
+            configure: all.clone(),
+            write: all.clone(),
+            read: all,
+        };
+        let vhost = (!has_vhost).then(|| Definition::Vhost(vhost.into()));
+        let rest = [Definition::User(user.into()), Definition::Permission(permission.into())];
+        Ok(vhost.into_iter().chain(rest).map(Command::Put).collect())
+    }
+}

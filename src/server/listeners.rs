@@ -1,0 +1,75 @@
+//! The sockets that a server listens on, and what each serves.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use super::Error;
+use crate::management::Endpoint;
+use crate::reactor::Listener;
+use crate::reactor::tls::Acceptor;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Amqp,
+    Amqps,
+    Http,
+    Https,
+    Metrics,
+}
+
+impl Service {
+    /// The setting that gives its address.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Amqp => "amqp",
+            Self::Amqps => "amqps",
+            Self::Http => "http",
+            Self::Https => "https",
+            Self::Metrics => "metrics",
+        }
+    }
+
+    pub fn is_secure(self) -> bool {
+        matches!(self, Self::Amqps | Self::Https)
+    }
+}
+
+#[derive(Default)]
+pub struct Listeners {
+    pub amqp: Vec<Listener>,
+    pub http: Vec<Endpoint>,
+    /// As wanted, with the ports that were left open filled in.
+    pub addresses: Vec<(Service, SocketAddr)>,
+}
+
+impl Listeners {
+    pub fn bind(wanted: &[(Service, SocketAddr)], tls: Option<&Arc<Acceptor>>) -> Result<Self, Error> {
+        let mut listeners = Self::default();
+        for &(service, address) in wanted {
+            let bound = listeners.add(service, address, tls.filter(|_| service.is_secure()));
+            let refused = |error| Error::new(format!("cannot listen for {} on {address}: {error}", service.key()));
+            listeners.addresses.push((service, bound.map_err(refused)?));
+        }
+        Ok(listeners)
+    }
+
+    fn add(&mut self, service: Service, address: SocketAddr, tls: Option<&Arc<Acceptor>>) -> io::Result<SocketAddr> {
+        if matches!(service, Service::Amqp | Service::Amqps) {
+            return self.amqp.push_mut(Listener::bind(address)?.secured_by(tls.cloned())).address();
+        }
+        let (listener, tls) = (TcpListener::bind(address)?, tls.map(|tls| tls.config.clone()));
+        let endpoint = Endpoint { listener, is_metrics_only: service == Service::Metrics, tls };
+        self.http.push_mut(endpoint).listener.local_addr()
+    }
+
+    /// The AMQP listeners, under RabbitMQ's names for their protocols.
+    pub fn amqp_protocols(&self) -> Vec<(&'static str, SocketAddr)> {
+        let protocol = |&(service, address)| match service {
+            Service::Amqp => Some(("amqp", address)),
+            Service::Amqps => Some(("amqp/ssl", address)),
+            _ => None,
+        };
+        self.addresses.iter().filter_map(protocol).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! From PEM files to a TLS config.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{RootCertStore, ServerConfig};
+
+use super::{Error, text_file};
+use crate::reactor::tls::UserFrom;
+
+#[derive(Clone, Debug)]
+pub struct TlsFiles {
+    /// The server's certificate, then those that lead to its root.
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// With this, clients are asked for a certificate, which one of these must have signed.
+    pub client_ca: Option<PathBuf>,
+    pub requires_client_certificate: bool,
+    pub user_from: UserFrom,
+}
+
+#[expect(
+    deprecated,
+    reason = "it has no post-quantum key exchange, but takes seconds to build, with a C compiler alone"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+pub fn read_pem(path: &Path) -> Result<String, Error> {
+    let bytes = std::fs::read(path).map_err(|error| Error::in_file(path, error))?;
+    text_file::decode(path, bytes)
+        .map_err(|_| Error::in_file(path, "this is not PEM text in UTF-8; convert it, if it is DER or PKCS #12"))
+}
+
+fn damaged(path: &Path, error: &pem::Error) -> Error {
+    // The library's own text would quote parts of a key.
+    let cause = match error {
+        pem::Error::MissingSectionEnd { .. } => "its END line is missing",
+        pem::Error::IllegalSectionStart { .. } => "its BEGIN line is malformed",
+        _ => "it is not valid base64",
+    };
+    Error::in_file(path, format!("a PEM section cannot be read: {cause}"))
+}
+
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
+    Some(certificates.map_err(|error| damaged(path, &error))?)
+        .filter(|certificates| !certificates.is_empty())
+        .ok_or_else(|| Error::in_file(path, "no line starts a PEM certificate (-----BEGIN CERTIFICATE-----)"))
+}
+
+fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
+    let text = read_pem(path)?;
+    if text.contains("BEGIN ENCRYPTED") || text.contains("4,ENCRYPTED") {
+        return Err(Error::in_file(path, "the key has a passphrase; `openssl pkey` makes a copy without"));
+    }
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
+        pem::Error::NoItemsFound => Error::in_file(path, "no line starts a PEM key (-----BEGIN PRIVATE KEY-----)"),
+        error => damaged(path, &error),
+    })
+}
+
+impl TlsFiles {
+    pub fn load(&self) -> Result<Arc<ServerConfig>, Error> {
+        let provider = provider();
+        let verifier = match &self.client_ca {
+            None => WebPkiClientVerifier::no_client_auth(),
+            Some(path) => {
+                let mut roots = RootCertStore::empty();
+                for certificate in read_certificates(path)? {
+                    roots.add(certificate).map_err(|error| Error::in_file(path, error))?;
+                }
+                let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+                let builder = if self.requires_client_certificate { builder } else { builder.allow_unauthenticated() };
+                builder.build().map_err(|error| Error::in_file(path, error))?
+            }
+        };
+        let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = builder.map_err(Error::new)?.with_client_cert_verifier(verifier);
+        let config = builder.with_single_cert(read_certificates(&self.certificate)?, read_key(&self.key)?);
+        config.map(Arc::new).map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => {
+                let cause = format!("this is not the key of the first certificate in {}", self.certificate.display());
+                Error::in_file(&self.key, cause)
+            }
+            rustls::Error::InvalidCertificate(cause) => {
+                Error::in_file(&self.certificate, format!("a valid X.509 version 3 certificate is needed: {cause}"))
+            }
+            _ => {
+                Error::in_file(&self.key, "the key must be RSA of 2048 bits or more, ECDSA P-256 or P-384, or Ed25519")
+            }
+        })
+    }
+}
