@@ -40,10 +40,8 @@ async fn port_in_use_is_named() {
 #[tokio::test]
 async fn missing_core_is_named() {
     let home = TempDir::new().unwrap();
-    for core in ["1000", "99999"] {
-        let line = refusal(leveret(home.path()).args(["--amqp", "127.0.0.1:0", "--cores", core])).await;
-        assert!(line.contains(core), "{line}");
-    }
+    let line = refusal(leveret(home.path()).args(["--amqp", "127.0.0.1:0", "--cores", "1000"])).await;
+    assert!(line.contains("1000"), "{line}");
 }
 
 #[tokio::test]

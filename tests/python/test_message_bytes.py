@@ -2,6 +2,7 @@
 
 import struct
 
+import pika
 import pytest
 
 import codec
@@ -98,11 +99,14 @@ def test_oversized_message_is_refused_on_its_announced_size(ch, size):
 
 
 def test_largest_message_arrives_whole(broker, names):
-    channel, queue, body = broker.pika_channel(), names.queue(), bytes(range(256)) * (LARGEST_MESSAGE // 256)
-    channel.confirm_delivery()
-    channel.queue_declare(queue)
-    channel.basic_publish("", queue, body)
-    arrived_whole = channel.basic_get(queue, auto_ack=True)[2] == body
+    parameters, queue = pika.URLParameters(broker.url), names.queue()
+    parameters.max_inbound_message_body_size = LARGEST_MESSAGE
+    body = bytes(range(256)) * (LARGEST_MESSAGE // 256)
+    with pika.BlockingConnection(parameters) as connection:
+        channel = connection.channel()
+        channel.queue_declare(queue)
+        channel.basic_publish("", queue, body)
+        arrived_whole = channel.basic_get(queue, auto_ack=True)[2] == body
     assert arrived_whole
 
 

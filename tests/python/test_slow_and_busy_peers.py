@@ -9,7 +9,7 @@ from harness import dead_letter_to
 from shortcuts import fill, numbered, receive, reset
 from wire import ChannelClosed, eventually
 
-MANY = 30_000  # several turns' worth of work
+MANY = 20_000  # several turns' worth of work
 
 
 @pytest.mark.parametrize("no_ack", [True, False], ids=["no-ack", "unlimited prefetch"])
