@@ -64,7 +64,7 @@ impl Socket {
         if tunnel.has_ended {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        let (sealed, plain) = buffer.split_at_mut((buffer.len() - RECORD_MAX) / 2);
+        let (plain, sealed) = buffer.split_at_mut((buffer.len() + RECORD_MAX) / 2);
         let len = self.read_stream(sealed)?;
         let unsealed = tunnel.unseal(&sealed[..len], plain);
         // The handshake has its own answers, and a failure its alert.
