@@ -52,7 +52,8 @@ impl Client {
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
         let mut client = Self { stream, input: Vec::new(), output: PROTOCOL_HEADER.to_vec() };
-        let login = ConnectionStartOk { mechanism: b"PLAIN", response: LongStr(b"\0guest\0guest"), ..Default::default() };
+        let login =
+            ConnectionStartOk { mechanism: b"PLAIN", response: LongStr(b"\0guest\0guest"), ..Default::default() };
         login.write(&mut client.output, 0);
         ConnectionTuneOk::default().write(&mut client.output, 0);
         ConnectionOpen { vhost: b"/", ..Default::default() }.write(&mut client.output, 0);
@@ -132,10 +133,12 @@ impl Pair {
     fn burst(&mut self, count: u64) {
         let (mut headers, mut properties) = (TableBuilder::default(), Vec::new());
         let headers = Some(headers.put("attempt", Value::Int(1)).view());
-        Properties { delivery_mode: Some(1 + u8::from(self.workload.persistent)), headers, ..Default::default() }.write(&mut properties);
+        Properties { delivery_mode: Some(1 + u8::from(self.workload.persistent)), headers, ..Default::default() }
+            .write(&mut properties);
         for number in 0..count {
             let key = format!("orders.{number}");
-            let (exchange, routing_key) = if self.workload.topic { (&b"amq.topic"[..], key.as_bytes()) } else { (&b""[..], &b"q"[..]) };
+            let (exchange, routing_key) =
+                if self.workload.topic { (&b"amq.topic"[..], key.as_bytes()) } else { (&b""[..], &b"q"[..]) };
             let out = &mut self.publisher.output;
             BasicPublish { exchange, routing_key, ..Default::default() }.write(out, 1);
             ContentHeader::basic(100, &properties).write(out, 1);

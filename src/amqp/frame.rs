@@ -1,6 +1,6 @@
 //! Frames: a type, a channel, a sized payload and an end byte.
 
-use super::{Malformed, Put, Reader};
+use super::{Malformed, Reader};
 
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 pub const END: u8 = 0xCE;
@@ -42,7 +42,7 @@ impl<'a> Frame<'a> {
     /// The frame at the start of `bytes`, or `None` until all of it is there.
     ///
     /// Like RabbitMQ, this tolerates clients that apply `frame_max` to the payload alone.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], frame_max: usize) -> Result<Option<Self>, FrameError> {
         let Some((&[kind, c0, c1, s0, s1, s2, s3], rest)) = bytes.split_first_chunk() else {
             return Ok(None);
@@ -126,20 +126,24 @@ impl<'a> ContentHeader<'a> {
         OVERHEAD + Self::FIXED_LEN + self.properties.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, out: &mut Vec<u8>, channel: u16) {
-        write_prefix(out, Kind::Header, channel, Self::FIXED_LEN + self.properties.len());
-        out.put_u32(u32::from(self.class) << 16);
-        out.put_u64(self.body_size);
+        let mut fixed = [0; PREFIX_LEN + Self::FIXED_LEN];
+        fixed[..7].copy_from_slice(&prefix(Kind::Header, channel, Self::FIXED_LEN + self.properties.len()));
+        fixed[7..9].copy_from_slice(&self.class.to_be_bytes());
+        fixed[11..].copy_from_slice(&self.body_size.to_be_bytes());
+        out.extend_from_slice(&fixed);
         out.extend_from_slice(self.properties);
         out.push(END);
     }
 }
 
 /// Writes a body in as many frames as `frame_max` calls for.
-#[inline]
-pub fn write_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
-    for payload in body.chunks(frame_max - OVERHEAD) {
+#[inline(always)]
+pub fn write_body(out: &mut Vec<u8>, channel: u16, mut body: &[u8], frame_max: usize) {
+    while !body.is_empty() {
+        let payload;
+        (payload, body) = body.split_at(body.len().min(frame_max - OVERHEAD));
         Frame { kind: Kind::Body, channel, payload }.write(out);
     }
 }

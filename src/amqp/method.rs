@@ -1,6 +1,6 @@
 //! Methods. One list declares each method's fields, and from it come decoding and encoding.
 
-use super::frame::{END, Kind};
+use super::frame::{END, Kind, PREFIX_LEN};
 use super::{Malformed, Put, Reader, Table};
 
 /// A class id and a method id.
@@ -85,7 +85,7 @@ macro_rules! methods {
                 pub const ID: MethodId = ($class, $method);
 
                 /// Decodes a payload whose id is known to be this method's.
-                #[inline]
+                #[inline(always)]
                 pub fn parse(payload: &$($life)? [u8]) -> Result<Self, Malformed> {
                     let (mut reader, _bits) = (Reader::new(payload), &mut Bits::default());
                     reader.u32()?;
@@ -95,15 +95,14 @@ macro_rules! methods {
             }
 
             impl $(<$life>)? Encode for $name $(<$life>)? {
-                #[inline]
+                #[inline(always)]
                 fn write(&self, out: &mut Vec<u8>, channel: u16) {
-                    let [high, low] = channel.to_be_bytes();
-                    out.extend_from_slice(&[Kind::Method as u8, high, low]);
-                    out.put_sized(|out| {
-                        out.put_u32($class << 16 | $method);
-                        let _bits = &mut Bits::default();
-                        $(Field::write(&self.$field, out, _bits);)*
-                    });
+                    let ([c0, c1], [i0, i1, i2, i3]) = (channel.to_be_bytes(), u32::to_be_bytes($class << 16 | $method));
+                    let (start, _bits) = (out.len(), &mut Bits::default());
+                    out.extend_from_slice(&[Kind::Method as u8, c0, c1, 0, 0, 0, 0, i0, i1, i2, i3]);
+                    $(Field::write(&self.$field, out, _bits);)*
+                    let size = (out.len() - start - PREFIX_LEN) as u32;
+                    out[start + 3..][..4].copy_from_slice(&size.to_be_bytes());
                     out.push(END);
                 }
             }

@@ -9,7 +9,7 @@ macro_rules! properties {
 
         impl<'a> Properties<'a> {
             /// Decodes the property flags and the properties that they announce.
-            #[inline]
+            #[inline(always)]
             pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
                 let mut reader = Reader::new(bytes);
                 let flags = reader.u16()?;

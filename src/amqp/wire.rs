@@ -119,7 +119,9 @@ impl Put for Vec<u8> {
     fn put_short_str(&mut self, value: &[u8]) {
         let len = value.len().min(255);
         self.push(len as u8);
-        self.extend_from_slice(&value[..len]);
+        if len > 0 {
+            self.extend_from_slice(&value[..len]);
+        }
     }
 
     #[inline]

@@ -86,7 +86,9 @@ impl Core {
             }
             (Cause::Died(_), None) => None,
         };
-        self.spent += message.as_ref().map_or(0, |message| 8 + message.weight() / 1024);
+        self.spent += message
+            .as_ref()
+            .map_or(0, |message| 8 + message.body().len() / 512 + message.envelope().properties.len() / 8);
 
         let must_arrive = dead_letter.is_some_and(|to| to.at_least_once);
         let is_unroutable = self.handoffs.targets.is_empty();
@@ -141,7 +143,8 @@ impl Core {
         }
         let (properties, size) = (envelope.decode(), message.body().len());
         rewrite::traits(&properties)?;
-        let mut draft = self.scratch.draft(envelope, &properties, None, size as u64, &mut self.handoffs.more_keys)?;
+        let mut draft =
+            self.scratch.draft(envelope, properties.headers, None, size as u64, &mut self.handoffs.more_keys)?;
         draft.append(message.body());
         let message = draft.finish();
         self.route_stored(Some(exchange), &message, true);

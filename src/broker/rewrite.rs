@@ -17,18 +17,22 @@ pub struct Scratch {
 }
 
 /// What the queues need to know of these properties.
-#[inline]
+#[inline(always)]
 pub fn traits(properties: &Properties<'_>) -> Result<Traits, Exception> {
     let mut traits = Traits::default();
     (traits.priority, traits.persistent) = (properties.priority.unwrap_or(0), properties.is_persistent());
     if let Some(expiration) = properties.expiration {
-        let millis = str::from_utf8(expiration).ok().and_then(|digits| digits.parse().ok());
-        traits.expire_after(millis.filter(|millis| *millis <= MILLIS_MAX as u64).ok_or_else(|| {
-            let expected = format!("expected milliseconds from 0 to {MILLIS_MAX}");
-            ReplyCode::PreconditionFailed.because(format!("invalid expiration '{}': {expected}", text(expiration)))
-        })?);
+        traits.expire_after(parse_expiration(expiration)?);
     }
     Ok(traits)
+}
+
+fn parse_expiration(expiration: &[u8]) -> Result<u64, Exception> {
+    let millis = str::from_utf8(expiration).ok().and_then(|digits| digits.parse().ok());
+    millis.filter(|millis| *millis <= MILLIS_MAX as u64).ok_or_else(|| {
+        let expected = format!("expected milliseconds from 0 to {MILLIS_MAX}");
+        ReplyCode::PreconditionFailed.because(format!("invalid expiration '{}': {expected}", text(expiration)))
+    })
 }
 
 /// The routing keys in a `CC` or `BCC` header.
@@ -43,47 +47,66 @@ pub fn more_keys(envelope: Envelope<'_>, more_keys: &mut Vec<u8>) {
     keys_in(envelope.decode().headers.unwrap_or_default(), "CC").for_each(|key| more_keys.put_short_str(key));
 }
 
+/// Appends the keys of `BCC` and then of `CC`. Returns whether there is a `BCC` header.
+fn read_keys(headers: Table<'_>, more_keys: &mut Vec<u8>) -> Result<bool, Exception> {
+    let (mut has_keys, mut has_bcc) = (false, false);
+    for (name, value) in headers.iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
+        (has_keys, has_bcc) = (true, has_bcc || name == b"BCC");
+        if value.as_array().is_none() {
+            let reason = format!("invalid message: header '{}' must be an array of strings, got {value}", text(name));
+            return Err(ReplyCode::PreconditionFailed.because(reason));
+        }
+    }
+    if has_keys {
+        keys_in(headers, "BCC").chain(keys_in(headers, "CC")).for_each(|key| more_keys.put_short_str(key));
+    }
+    Ok(has_bcc)
+}
+
+#[cold]
+fn too_large(body_size: u64) -> Exception {
+    ReplyCode::PreconditionFailed.because(format!("message size {body_size} is larger than max size {MESSAGE_MAX}"))
+}
+
 impl Scratch {
     /// Starts a published message, and sets `more_keys`. The `BCC` header is taken out, and a new `reply_to` put in.
-    #[inline]
+    #[inline(always)]
     pub fn draft(
         &mut self,
         envelope: Envelope<'_>,
-        properties: &Properties<'_>,
+        headers: Option<Table<'_>>,
         reply_to: Option<&[u8]>,
         body_size: u64,
         more_keys: &mut Vec<u8>,
     ) -> Result<Draft, Exception> {
         if body_size > MESSAGE_MAX {
-            let reason = format!("message size {body_size} is larger than max size {MESSAGE_MAX}");
-            return Err(ReplyCode::PreconditionFailed.because(reason));
+            return Err(too_large(body_size));
         }
         more_keys.clear();
-        if properties.headers.is_none() && reply_to.is_none() {
-            return Ok(Draft::new(envelope, body_size as usize));
-        }
-        let (headers, mut has_bcc) = (properties.headers.unwrap_or_default(), false);
-        for (name, value) in headers.iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
-            has_bcc |= name == b"BCC";
-            if value.as_array().is_none() {
-                let reason =
-                    format!("invalid message: header '{}' must be an array of strings, got {value}", text(name));
-                return Err(ReplyCode::PreconditionFailed.because(reason));
-            }
-            if more_keys.is_empty() {
-                keys_in(headers, "BCC").chain(keys_in(headers, "CC")).for_each(|key| more_keys.put_short_str(key));
-            }
-        }
-        if !has_bcc && reply_to.is_none() {
-            return Ok(Draft::new(envelope, body_size as usize));
-        }
-        self.headers.clear().copy(headers, |name| name != b"BCC");
-        self.properties.clear();
-        let (headers, reply_to) = (properties.headers.map(|_| self.headers.view()), reply_to.or(properties.reply_to));
-        Properties { headers, reply_to, ..*properties }.write(&mut self.properties);
-        let hidden_len = keys_in(properties.headers.unwrap_or_default(), "BCC").map(|key| key.len() + 1).sum();
-        let envelope = Envelope { hidden_keys: &more_keys[..hidden_len], properties: &self.properties, ..envelope };
+        let has_bcc = headers.map_or(Ok(false), |headers| read_keys(headers, more_keys))?;
+        let envelope =
+            if has_bcc || reply_to.is_some() { self.readdress(envelope, reply_to, more_keys) } else { envelope };
         Ok(Draft::new(envelope, body_size as usize))
+    }
+
+    fn readdress<'a>(
+        &'a mut self,
+        envelope: Envelope<'a>,
+        reply_to: Option<&[u8]>,
+        more_keys: &'a [u8],
+    ) -> Envelope<'a> {
+        let properties = envelope.decode();
+        let headers = properties.headers.unwrap_or_default();
+        let kept = self.headers.clear().copy(headers, |name| name != b"BCC").view();
+        self.properties.clear();
+        Properties {
+            headers: properties.headers.map(|_| kept),
+            reply_to: reply_to.or(properties.reply_to),
+            ..properties
+        }
+        .write(&mut self.properties);
+        let hidden_len = keys_in(headers, "BCC").map(|key| key.len() + 1).sum();
+        Envelope { hidden_keys: &more_keys[..hidden_len], properties: &self.properties, ..envelope }
     }
 
     /// A message's properties with one integer header set.

@@ -52,7 +52,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    #[inline]
+    #[inline(always)]
     pub fn new(envelope: Envelope<'_>, body_size: usize) -> Self {
         let parts = [envelope.exchange, envelope.routing_key, envelope.hidden_keys, envelope.properties];
         let mut content = pool::take(parts.iter().map(|part| part.len()).sum::<usize>() + body_size);
@@ -73,7 +73,7 @@ impl Draft {
     }
 
     /// Adds at most [`Draft::missing`] bytes to the body.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, chunk: &[u8]) {
         let bytes = &mut self.content.bytes;
         if bytes.capacity() - bytes.len() < chunk.len() {

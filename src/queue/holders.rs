@@ -4,7 +4,7 @@
 //! its unacknowledged messages until it settles them or closes.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -90,7 +90,7 @@ pub struct Holder<A> {
 
 impl<A: Copy> Holder<A> {
     /// Whether it can take a message now, and if so whether that took a slot of its window.
-    #[inline]
+    #[inline(always)]
     fn accept(&mut self, out: &mut impl Outlet<A>) -> Option<bool> {
         let terms = self.terms.as_ref().filter(|_| self.credit > 0 && !self.starved)?;
         if terms.no_ack {
@@ -115,7 +115,7 @@ pub struct Holders<A> {
     pub consumers: u32,
     pub has_exclusive: bool,
     /// Consumers that may be able to take a message, in turn, for each priority. Those who cannot drop out.
-    lines: BTreeMap<Reverse<i64>, VecDeque<Key>>,
+    lines: Vec<(Reverse<i64>, VecDeque<Key>)>,
     /// Cancellations since the lines were last swept.
     stale: u32,
     /// With a single active consumer, all the consumers, best first. They are in no line.
@@ -130,7 +130,7 @@ impl<A> Default for Holders<A> {
             slots: Slots::default(),
             consumers: 0,
             has_exclusive: false,
-            lines: BTreeMap::new(),
+            lines: Vec::new(),
             stale: 0,
             candidates: BTreeSet::new(),
             active: Key::default(),
@@ -183,7 +183,7 @@ impl<A: Copy> Holders<A> {
         self.stale += 1;
         if self.stale > self.consumers {
             self.stale = 0;
-            self.lines.retain(|_, line| {
+            self.lines.retain_mut(|(_, line)| {
                 line.retain(|key| self.slots.get(*key).is_some_and(|holder| holder.terms.is_some()));
                 !line.is_empty()
             });
@@ -196,7 +196,10 @@ impl<A: Copy> Holders<A> {
     pub fn offer(&mut self, key: Key) {
         if let Some(holder) = self.slots.get_mut(key).filter(|holder| !holder.in_line && holder.terms.is_some()) {
             holder.in_line = true;
-            self.lines.entry(holder.rank.0).or_default().push_back(key);
+            match self.lines.binary_search_by_key(&holder.rank.0, |(priority, _)| *priority) {
+                Ok(position) => self.lines[position].1.push_back(key),
+                Err(position) => self.lines.insert(position, (holder.rank.0, [key].into())),
+            }
         }
     }
 
@@ -206,12 +209,12 @@ impl<A: Copy> Holders<A> {
     }
 
     /// The consumer that takes the next message, and whether that took a slot of its window.
-    #[inline]
+    #[inline(always)]
     pub fn pick(&mut self, out: &mut impl Outlet<A>) -> Option<(Key, bool)> {
         if !self.candidates.is_empty() {
             return self.pick_single(out);
         }
-        for line in self.lines.values_mut() {
+        for (_, line) in &mut self.lines {
             while let Some(&key) = line.front() {
                 if let Some(holder) = self.slots.get_mut(key) {
                     if let Some(in_window) = holder.accept(out) {
@@ -228,6 +231,7 @@ impl<A: Copy> Holders<A> {
         None
     }
 
+    #[inline(never)]
     fn pick_single(&mut self, out: &mut impl Outlet<A>) -> Option<(Key, bool)> {
         let &(_, best) = self.candidates.first()?;
         // A consumer that was outranked finishes its messages before the next one starts.

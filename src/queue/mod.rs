@@ -233,7 +233,7 @@ impl<A: Copy> Queue<A> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, key: Key, entry: Entry, in_window: bool, now: Time, out: &mut impl Outlet<A>) {
         let Some(holder) = self.holders.slots.get_mut(key) else { return };
         holder.credit -= entry.message.weight() as isize;
@@ -244,7 +244,7 @@ impl<A: Copy> Queue<A> {
     }
 
     /// Gives an entry to the holder that must settle it, or lets it go if there is none.
-    #[inline]
+    #[inline(always)]
     fn hand_over(&mut self, keeper: Option<Key>, entry: Entry, now: Time, out: &mut impl Outlet<A>) -> Delivery {
         let is_counted = self.settings.kind == QueueType::Quorum || self.settings.delivery_limit.is_some();
         let (count, redelivered) = (if is_counted { entry.returns } else { 0 }, entry.redelivered);

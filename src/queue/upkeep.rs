@@ -35,6 +35,13 @@ impl<A: Copy> Queue<A> {
         true
     }
 
+    /// Whether it is plain that there is no work and no deadline, as when each message finds a consumer waiting.
+    #[inline]
+    pub fn is_at_rest(&self) -> bool {
+        (self.ready.count == 0 && self.settlements.is_empty() && self.purged.is_empty() && self.held_back.count == 0)
+            && (self.timeout_check == Time::NEVER && self.unused_at() == Time::NEVER)
+    }
+
     /// What consumers are about to take is not worth a trip to the disk.
     fn lazy_share(&self) -> usize {
         if self.holders.consumers > 0 { 1 << 20 } else { 0 }

@@ -1,7 +1,6 @@
 //! Matching on the exact key.
 
-use foldhash::HashMap;
-
+use super::HashMap;
 use super::targets::Targets;
 
 #[derive(Debug)]

@@ -3,9 +3,9 @@
 //! Conditions are indexed by header name and value. One pass over a message's headers counts the conditions that
 //! each rule has met, so a rule that meets none costs nothing.
 
-use foldhash::HashMap;
 use slab::Slab;
 
+use super::HashMap;
 use super::direct::Direct;
 use super::targets::{Targets, dedup_from};
 use crate::amqp::{Properties, Put, Table, Value};

@@ -19,6 +19,9 @@ use self::targets::Targets;
 use self::topic::Topic;
 use crate::amqp::Table;
 
+/// It grows a little with each insert. Rehashing a million bindings at once would stall the reactor.
+type HashMap<K, V> = griddle::HashMap<K, V, foldhash::fast::RandomState>;
+
 /// An exchange's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

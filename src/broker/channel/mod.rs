@@ -68,6 +68,16 @@ pub struct Channel {
     _seat: Seat,
 }
 
+/// Whether a frame is part of a publish, or an ack. Nearly all are.
+#[inline(always)]
+pub fn is_traffic(frame: Frame<'_>) -> bool {
+    match frame.kind {
+        Kind::Method => matches!(peek_id(frame.payload), BasicPublish::ID | BasicAck::ID),
+        Kind::Header | Kind::Body => true,
+        Kind::Heartbeat => false,
+    }
+}
+
 /// Asks each of a set of reactors to say when it has handled all earlier mail. Returns how many will.
 pub fn fence(reactors: u128, channel: ChannelId, core: &mut Core) -> u32 {
     for reactor in (0..core.post.reactors()).filter(|reactor| reactors >> reactor & 1 == 1) {
@@ -154,27 +164,32 @@ impl Channel {
         }
     }
 
-    #[inline(always)]
     pub fn on_frame(&mut self, frame: Frame<'_>, cx: &mut Context<'_>) -> Result<(), Exception> {
         if self.state != State::Open {
             self.on_frame_while_closing(frame, cx);
-            return Ok(());
+            Ok(())
+        } else if is_traffic(frame) || self.publisher.is_receiving() {
+            self.on_traffic(frame, cx)
+        } else {
+            self.on_method(frame.payload, cx)
         }
+    }
+
+    /// Handles a frame for which [`is_traffic`] holds, on an open channel.
+    #[inline(always)]
+    pub fn on_traffic(&mut self, frame: Frame<'_>, cx: &mut Context<'_>) -> Result<(), Exception> {
         match frame.kind {
             Kind::Header => self.on_header(frame.payload, cx),
             Kind::Body => self.on_body(frame.payload, cx),
             _ if self.publisher.is_receiving() => Err(self.publisher.unexpected("a method")),
-            _ => match peek_id(frame.payload) {
-                BasicPublish::ID => {
-                    self.publisher.begin(BasicPublish::parse(frame.payload).map_err(malformed)?);
-                    Ok(())
-                }
-                BasicAck::ID => {
-                    let ack = BasicAck::parse(frame.payload).map_err(malformed)?;
-                    self.settle(ack.delivery_tag, ack.multiple, Verdict::Ack, cx)
-                }
-                _ => self.on_method(frame.payload, cx),
-            },
+            _ if peek_id(frame.payload) == BasicPublish::ID => {
+                self.publisher.begin(BasicPublish::parse(frame.payload).map_err(malformed)?);
+                Ok(())
+            }
+            _ => {
+                let ack = BasicAck::parse(frame.payload).map_err(malformed)?;
+                self.settle(ack.delivery_tag, ack.multiple, Verdict::Ack, cx)
+            }
         }
     }
 
@@ -188,7 +203,6 @@ impl Channel {
         }
     }
 
-    #[inline(never)]
     fn on_method(&mut self, payload: &[u8], cx: &mut Context<'_>) -> Result<(), Exception> {
         let method = Method::parse(payload).map_err(malformed)?;
         let verdict = |requeue, verdict| if requeue { verdict } else { Verdict::Discard };

@@ -64,7 +64,7 @@ impl Publisher {
         ReplyCode::UnexpectedFrame.because(format!("expected {expected}, got {got}"))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, publish: BasicPublish<'_>) {
         if !is_same(&self.exchange_name, publish.exchange) {
             publish.exchange.clone_into(&mut self.exchange_name);
@@ -78,25 +78,39 @@ impl Publisher {
         self.incoming = Incoming::Header;
     }
 
-    #[inline]
-    fn find_queues(&mut self, properties: &[u8], cx: &mut Context<'_>) -> Result<(), Exception> {
+    #[inline(always)]
+    fn find_queues(&mut self, message: &Message, cx: &mut Context<'_>) -> Result<(), Exception> {
         if self.checked_at != cx.core.catalog.version {
-            let guard = cx.guard()?;
-            guard.exchange(Right::Write, &self.exchange_name)?;
-            self.exchange = guard.catalog.publishable(guard.vhost, &self.exchange_name)?;
-            self.checks_topics = guard.limits_topics(&self.exchange_name);
-            (self.checked_at, self.is_routed) = (cx.core.catalog.version, false);
+            self.find_exchange(cx)?;
         }
-        let Route { queues, more_keys, .. } = &mut self.route;
-        if !self.is_routed || !more_keys.is_empty() {
-            let address = Address { key: &self.routing_key, more_keys, properties };
-            if self.checks_topics {
-                address.keys().try_for_each(|key| cx.guard()?.topic(Right::Write, &self.exchange_name, key))?;
-            }
-            self.is_routed = cx.core.catalog.route(self.exchange, address, queues) && more_keys.is_empty();
-            cx.core.spent += 2;
-        }
+        if self.is_routed && self.route.more_keys.is_empty() { Ok(()) } else { self.route_afresh(message, cx) }
+    }
+
+    #[inline(never)]
+    fn find_exchange(&mut self, cx: &Context<'_>) -> Result<(), Exception> {
+        let guard = cx.guard()?;
+        guard.exchange(Right::Write, &self.exchange_name)?;
+        self.exchange = guard.catalog.publishable(guard.vhost, &self.exchange_name)?;
+        self.checks_topics = guard.limits_topics(&self.exchange_name);
+        (self.checked_at, self.is_routed) = (cx.core.catalog.version, false);
         Ok(())
+    }
+
+    #[inline(never)]
+    fn route_afresh(&mut self, message: &Message, cx: &mut Context<'_>) -> Result<(), Exception> {
+        let Route { queues, more_keys, .. } = &mut self.route;
+        let address = Address { key: &self.routing_key, more_keys, properties: message.envelope().properties };
+        if self.checks_topics {
+            address.keys().try_for_each(|key| cx.guard()?.topic(Right::Write, &self.exchange_name, key))?;
+        }
+        self.is_routed = cx.core.catalog.route(self.exchange, address, queues) && more_keys.is_empty();
+        cx.core.spent += 2 + address.properties.len() / 64;
+        Ok(())
+    }
+
+    /// Takes up a route that was found earlier, for a message of a transaction.
+    pub fn follow(&mut self, route: Route) {
+        (self.route, self.is_routed) = (route, false);
     }
 }
 
@@ -107,7 +121,7 @@ fn is_same(a: &[u8], b: &[u8]) -> bool {
 }
 
 impl Channel {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_header(&mut self, payload: &[u8], cx: &mut Context<'_>) -> Result<(), Exception> {
         if !matches!(self.publisher.incoming, Incoming::Header) {
             return Err(self.publisher.unexpected("a content header"));
@@ -130,11 +144,12 @@ impl Channel {
         route.traits.immediate = immediate;
         let envelope =
             Envelope { exchange: exchange_name, routing_key, hidden_keys: &[], properties: header.properties };
-        let draft = cx.core.scratch.draft(envelope, &properties, reply_to, header.body_size, &mut route.more_keys)?;
+        let draft =
+            cx.core.scratch.draft(envelope, properties.headers, reply_to, header.body_size, &mut route.more_keys)?;
         self.continue_with(draft, cx)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_body(&mut self, payload: &[u8], cx: &mut Context<'_>) -> Result<(), Exception> {
         let mut draft = match mem::take(&mut self.publisher.incoming) {
             Incoming::Body(draft) => draft,
@@ -153,59 +168,73 @@ impl Channel {
         self.continue_with(draft, cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn continue_with(&mut self, draft: Draft, cx: &mut Context<'_>) -> Result<(), Exception> {
         if draft.missing() > 0 {
             self.publisher.incoming = Incoming::Body(draft);
             return Ok(());
         }
         self.publisher.incoming = Incoming::Nothing;
-        let message = draft.finish();
-        self.publisher.find_queues(message.envelope().properties, cx)?;
+        self.publish(draft.finish(), cx)
+    }
+
+    fn publish(&mut self, message: Message, cx: &mut Context<'_>) -> Result<(), Exception> {
+        self.publisher.find_queues(&message, cx)?;
         self.traffic.add(Event::Published, 1);
-        cx.core.count_publish(
-            cx.link.vhost,
-            self.publisher.exchange,
-            message.body().len(),
-            self.publisher.route.queues.len(),
-        );
+        let Publisher { exchange, route, .. } = &self.publisher;
+        cx.core.count_publish(cx.link.vhost, *exchange, message.body().len(), route.queues.len());
         if let Some(transaction) = &mut self.transaction {
-            return transaction.stage(message, self.publisher.route.clone());
+            return transaction.stage(message, route.clone());
         }
-        let route = mem::take(&mut self.publisher.route);
-        self.dispatch(message, &route, cx);
-        self.publisher.route = route;
+        self.dispatch(message, cx);
         Ok(())
     }
 
-    /// Sends a message to its queues, and notes the receipts that they owe.
-    #[inline]
-    pub(super) fn dispatch(&mut self, message: Message, route: &Route, cx: &mut Context<'_>) {
-        let Route { queues, traits, mandatory, .. } = route;
-        let may_be_reply = (queues.is_empty() || !route.more_keys.is_empty()) && message.envelope().exchange.is_empty();
-        let is_tracked =
-            self.confirms.is_on() || self.transaction.is_some() || traits.immediate || (may_be_reply && *mandatory);
-        let number = if is_tracked { self.next_receipt(cx) } else { 0 };
-        let origin = Origin::Channel(self.id, number);
-        let replies = if may_be_reply { self.send_replies(&message, &route.more_keys, origin, cx) } else { 0 };
-
-        if queues.len() + replies == 0 {
-            return self.on_unroutable(&message, route, number, cx);
+    /// Sends a message along the publisher's route, and notes the receipts that its queues owe.
+    #[inline(always)]
+    pub(super) fn dispatch(&mut self, message: Message, cx: &mut Context<'_>) {
+        let Route { queues, more_keys, traits, .. } = &self.publisher.route;
+        let (count, is_confirmed) = (queues.len(), self.confirms.is_on() || self.transaction.is_some());
+        let number = if count == 0 || traits.immediate || !more_keys.is_empty() {
+            self.track_unusual(&message, is_confirmed, cx)
+        } else if is_confirmed {
+            let number = self.next_receipt(cx);
+            self.confirms.expect(number, count, None);
+            number
+        } else {
+            0
+        };
+        let Some(last) = count.checked_sub(1) else { return };
+        for index in 0..last {
+            self.send_to(index, message.clone(), number, cx);
         }
-        if is_tracked {
+        self.send_to(last, message, number, cx);
+    }
+
+    /// Deals with a message that may be a direct reply, or may have to be returned. Returns its receipt's number.
+    #[inline(never)]
+    fn track_unusual(&mut self, message: &Message, is_confirmed: bool, cx: &mut Context<'_>) -> u64 {
+        let route = mem::take(&mut self.publisher.route);
+        let Route { queues, more_keys, traits, mandatory } = &route;
+        let may_be_reply = message.envelope().exchange.is_empty();
+        let is_returnable = traits.immediate || (*mandatory && queues.is_empty());
+        let number = if is_confirmed || is_returnable { self.next_receipt(cx) } else { 0 };
+        let replies =
+            if may_be_reply { self.send_replies(message, more_keys, Origin::Channel(self.id, number), cx) } else { 0 };
+        if queues.len() + replies == 0 {
+            self.on_unroutable(message, &route, number, cx);
+        } else if number != 0 {
             let code = if traits.immediate { ReplyCode::NoConsumers } else { ReplyCode::NoRoute };
-            let is_returnable = traits.immediate || (*mandatory && queues.is_empty());
             self.confirms.expect(number, queues.len() + replies, is_returnable.then(|| (message.clone(), code)));
         }
-        let Some((last, others)) = queues.split_last() else { return };
-        for queue in others {
-            self.send_to(*queue, message.clone(), *traits, origin, cx);
-        }
-        self.send_to(*last, message, *traits, origin, cx);
+        self.publisher.route = route;
+        number
     }
 
     #[inline(always)]
-    fn send_to(&mut self, queue: Destination, message: Message, traits: Traits, origin: Origin, cx: &mut Context<'_>) {
+    fn send_to(&mut self, index: usize, message: Message, number: u64, cx: &mut Context<'_>) {
+        let Route { queues, traits, .. } = &self.publisher.route;
+        let (queue, traits, origin) = (queues[index], *traits, Origin::Channel(self.id, number));
         self.post(queue.reactor, Mail::Publish { queue: queue.key, message, traits, origin }, cx.core);
         cx.link.affinity.count(queue.reactor, cx.core.post.reactor);
         if queue.reactor != cx.core.post.reactor && cx.core.post.is_congested(queue.reactor) && !cx.link.is_throttled {

@@ -83,7 +83,8 @@ impl Channel {
             let Some(transaction) = &mut self.transaction else { return Ok(()) };
             transaction.is_paused = false;
             let Some((message, route)) = transaction.publishes.pop_front() else { return self.finish_commit(cx) };
-            self.dispatch(message, &route, cx);
+            self.publisher.follow(route);
+            self.dispatch(message, cx);
         }
         self.pause_commit(cx);
         Ok(())

@@ -178,12 +178,24 @@ impl Host {
     }
 
     /// Does a slice of whatever the queue has to do, and arranges for the rest.
-    #[inline]
+    #[inline(always)]
     pub fn tend(&mut self, core: &mut Core) {
+        if !self.queue.is_at_rest() || !self.requests.is_empty() || self.weight != 0 {
+            self.work(core);
+        }
+        if self.metered.is_none() && (self.site.waits.has_histogram() || self.site.acks.has_histogram()) {
+            self.review_histograms(core);
+        }
+    }
+
+    fn work(&mut self, core: &mut Core) {
         // A queue that is waiting for its turn does just enough to keep up with its mail.
         let slice = if self.is_busy { 4 } else { SLICE };
         let (mut budget, now) = (slice, core.now);
-        let share = (now >= core.spills_resume).then_some(if core.is_short_of_memory() { SMALL_SHARE } else { SHARE });
+        // A lone message is the next to go, however large it is.
+        let is_lone = self.queue.ready().count == 1 && !core.alarms.memory && !self.queue.settings().lazy;
+        let share = if core.is_short_of_memory() { SMALL_SHARE } else { SHARE };
+        let share = (now >= core.spills_resume && !is_lone).then_some(share);
         loop {
             let has_more = self.queue.work(now, share, &mut budget, &mut Effects { site: &mut self.site, core });
             let has_served = !self.requests.is_empty() && self.serve_next(core);
@@ -204,9 +216,6 @@ impl Host {
         }
         if self.weight != self.queue.weight() {
             self.weigh(self.queue.weight(), core);
-        }
-        if self.metered.is_none() && (self.site.waits.has_histogram() || self.site.acks.has_histogram()) {
-            self.review_histograms(core);
         }
     }
 

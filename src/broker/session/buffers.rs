@@ -194,11 +194,16 @@ impl Output {
     }
 
     /// Adds a message's body frames, after [`Output::tail`] has taken its header frame.
-    #[inline]
+    #[inline(always)]
     pub(in crate::broker) fn push_body(&mut self, channel: u16, message: &Message, frame_max: usize) {
         if message.body().len() < VECTORED_MIN {
-            return frame::write_body(&mut self.tail, channel, message.body(), frame_max);
+            frame::write_body(&mut self.tail, channel, message.body(), frame_max);
+        } else {
+            self.refer_to_body(channel, message, frame_max);
         }
+    }
+
+    fn refer_to_body(&mut self, channel: u16, message: &Message, frame_max: usize) {
         let payload_max = frame_max - OVERHEAD;
         let prefixes =
             [payload_max, message.body().len() % payload_max].map(|size| frame::prefix(Kind::Body, channel, size));

@@ -7,9 +7,13 @@ use super::{Phase, Session};
 use crate::amqp::frame::{self, Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::{self, *};
 use crate::amqp::{Exception, Malformed, ReplyCode, Scope, text};
-use crate::broker::channel::Channel;
+use crate::broker::channel::{Channel, is_traffic};
 use crate::broker::core::Core;
 
+/// A run of frames ends at this much mail, so that its messages are still in the cache when they are delivered.
+const RUN_MAIL: usize = 32;
+
+#[cold]
 pub fn malformed(error: Malformed) -> Exception {
     match error {
         Malformed::UnknownMethod(..) => ReplyCode::CommandInvalid.because(error),
@@ -86,7 +90,6 @@ impl Session {
     }
 
     /// Returns how many bytes it used, unless they do not hold a whole frame.
-    #[inline(always)]
     fn read_one(&mut self, bytes: &[u8], core: &mut Core) -> Option<usize> {
         if self.phase == Phase::Greeting {
             self.greet(bytes.get(..PROTOCOL_HEADER.len())?, core);
@@ -108,10 +111,39 @@ impl Session {
         } else if self.must_wait(frame, core) || (!self.parked.is_empty() && self.must_queue_up(frame)) {
             self.parked_len += frame.wire_len();
             frame.write(self.parked.entry(frame.channel).or_default().tail(&mut core.buffers));
+        } else if is_traffic(frame) && self.parked.is_empty() && !core.alarms.any() {
+            return Some(self.read_traffic(frame, bytes, core));
         } else {
             self.channel_frame(frame, core);
         }
         Some(frame.wire_len())
+    }
+
+    /// Handles a run of one channel's publishes and acks, the first of which is `frame`. They need not see each
+    /// other's effects, and none makes the channel wait. Returns how many bytes they took.
+    #[inline(never)]
+    fn read_traffic<'a>(&mut self, mut frame: Frame<'a>, bytes: &'a [u8], core: &mut Core) -> usize {
+        let (number, frame_max, mut rest) = (frame.channel, self.link.frame_max, &bytes[frame.wire_len()..]);
+        let channel = self.channels.get_mut(usize::from(number)).and_then(Option::as_mut);
+        let Some(channel) = channel.filter(|channel| channel.is_open()) else {
+            self.channel_frame(frame, core);
+            return frame.wire_len();
+        };
+        let cx = &mut Context { link: &mut self.link, core };
+        loop {
+            if let Err(error) = channel.on_traffic(frame, cx) {
+                self.refuse(frame, &error, core);
+                break;
+            }
+            cx.core.spent += 1;
+            let Ok(Some(next)) = Frame::parse(rest, frame_max) else { break };
+            if next.channel != number || !is_traffic(next) || cx.core.post.local.len() >= RUN_MAIL || cx.core.is_spent()
+            {
+                break;
+            }
+            (frame, rest) = (next, &rest[next.wire_len()..]);
+        }
+        bytes.len() - rest.len()
     }
 
     /// A frame waits while its channel waits for an answer, and a publish while there is an alarm.
@@ -192,20 +224,25 @@ impl Session {
         Ok(())
     }
 
-    #[inline(always)]
     fn channel_frame(&mut self, frame: Frame<'_>, core: &mut Core) {
         let result = match self.channels.get_mut(usize::from(frame.channel)) {
             Some(Some(channel)) => channel.on_frame(frame, &mut Context { link: &mut self.link, core }),
             _ => self.open_channel(frame, core),
         };
-        match result {
-            Ok(()) if frame.kind != Kind::Method => {}
-            Ok(()) => self.review_channel(frame.channel, core),
-            Err(error) if frame.kind != Kind::Method && error.code.scope() == Scope::Channel => {
-                self.fail_channel(frame.channel, &error, BasicPublish::ID, core);
-            }
-            Err(error) => self.fail_channel(frame.channel, &error, method_of(frame), core),
+        if let Err(error) = result {
+            self.refuse(frame, &error, core);
         }
+    }
+
+    #[cold]
+    fn refuse(&mut self, frame: Frame<'_>, error: &Exception, core: &mut Core) {
+        let is_about_publish = frame.kind != Kind::Method && error.code.scope() == Scope::Channel;
+        self.fail_channel(
+            frame.channel,
+            error,
+            if is_about_publish { BasicPublish::ID } else { method_of(frame) },
+            core,
+        );
     }
 
     #[cold]

@@ -183,7 +183,6 @@ impl Session {
     }
 
     /// Removes a channel that has closed.
-    #[inline]
     fn review_channel(&mut self, number: u16, core: &mut Core) {
         if let Some(slot) = self.channels.get_mut(usize::from(number))
             && slot.take_if(|channel| channel.is_closed()).is_some()

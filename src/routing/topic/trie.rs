@@ -1,10 +1,10 @@
 //! The trie of patterns, and the walk over sets of its nodes.
 
-use foldhash::HashMap;
 use slab::Slab;
 
 use super::Words;
 use crate::amqp::Name;
+use crate::routing::HashMap;
 use crate::routing::targets::{Targets, dedup_from};
 
 pub type NodeId = u32;
