@@ -390,15 +390,18 @@ impl Broker {
                 busiest = busiest.max((self.core.spent - head_start, Some(name)));
             }
         }
-        if self.core.is_stopping
-            && !self.has_said_stopped
-            && self.sessions.iter().all(Annex::is_empty)
-            && self.migration.is_idle()
-        {
+        if self.should_say_stopped() {
             self.has_said_stopped = true;
             self.core.post.broadcast(|| Mail::Stopped);
         }
         busiest.1
+    }
+
+    fn should_say_stopped(&self) -> bool {
+        self.core.is_stopping
+            && !self.has_said_stopped
+            && self.sessions.iter().all(Annex::is_empty)
+            && self.migration.is_idle()
     }
 
     fn work_mail(&mut self) {
@@ -493,6 +496,7 @@ impl Broker {
             || core.journal.has_work()
             || self.replica.has_work()
             || self.can_unthrottle()
+            || self.should_say_stopped()
             || self.desk.as_ref().is_some_and(|desk| desk.registry.has_work())
     }
 

@@ -61,7 +61,6 @@ fn serve(
     mut results: Producer<(Batch, Option<Duration>)>,
     door: &Door,
 ) {
-    let mut upkeep = Batch::default();
     loop {
         if let Ok(mut batch) = requests.pop() {
             let started = Instant::now();
@@ -72,9 +71,8 @@ fn serve(
             }
         } else if requests.is_abandoned() {
             return store.close();
-        } else if !store.maintain(&mut upkeep) {
+        } else if !store.maintain() {
             thread::park();
         }
-        upkeep.released.clear();
     }
 }

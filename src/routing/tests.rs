@@ -86,7 +86,7 @@ fn a_destination_gets_one_copy_until_its_last_binding_goes() {
         unbind(&mut router, "5", 1);
         assert_eq!(route(&mut router, "5", NO_PROPERTIES), [1], "{kind:?}");
         router.unbind(b"5", arguments.view(), 1, b"q1");
-        assert_eq!(route(&mut router, "5", NO_PROPERTIES), [], "{kind:?}");
+        assert_eq!(route(&mut router, "5", NO_PROPERTIES), [0u32; 0], "{kind:?}");
     }
 }
 
@@ -97,7 +97,7 @@ fn direct_needs_the_exact_key_and_fanout_ignores_it() {
     let mut direct = router(Kind::Direct, &bindings);
     assert_eq!(route(&mut direct, "a", NO_PROPERTIES), [1, 2]);
     assert_eq!(route(&mut direct, &long, NO_PROPERTIES), [1]);
-    assert_eq!(route(&mut direct, "A", NO_PROPERTIES), []);
+    assert_eq!(route(&mut direct, "A", NO_PROPERTIES), [0u32; 0]);
     assert_eq!(route(&mut router(Kind::Fanout, &bindings), "other", NO_PROPERTIES), [1, 2, 3]);
 }
 

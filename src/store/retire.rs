@@ -2,7 +2,6 @@
 
 use std::io;
 
-use super::batch::Batch;
 use super::engine::Store;
 use super::ledger::{INHERITED, PageKey};
 use super::paging::{Spilled, State};
@@ -19,7 +18,7 @@ const UNSYNCED_SEGMENTS_MAX: usize = 256;
 
 impl Store {
     /// Does one bounded step of background work. Returns whether to call it again before the next batch.
-    pub fn maintain(&mut self, _batch: &mut Batch) -> bool {
+    pub fn maintain(&mut self) -> bool {
         self.shared.reserve.restore();
         self.idle_step().unwrap_or_else(|error| {
             self.fault("the log or a segment", &error);

@@ -151,3 +151,10 @@ def test_confirms_that_finish_out_of_order_keep_their_verdicts(broker, ch):
     for n in range(900):
         ch.publish("", queues[n % 3], "m", wait=False, delivery_mode=2)
     assert ch.all_confirms() == [True, False, True] * 300
+
+
+def test_client_that_never_answers_the_close_does_not_hold_up_a_stop(start_broker):
+    broker = start_broker()
+    broker.channel().queue()
+    broker.process.terminate()
+    assert broker.process.wait(30) == 0

@@ -96,7 +96,7 @@ fn a_pattern_full_of_hashes_does_not_backtrack() {
     let mut topic = Topic::new();
     topic.bind(format!("{}b", "#.a.".repeat(63)).as_bytes(), 1);
     for _ in 0..10 {
-        assert_eq!(route(&mut topic, &format!("{}a", "a.".repeat(127))), []);
+        assert_eq!(route(&mut topic, &format!("{}a", "a.".repeat(127))), [0u8; 0]);
         assert_eq!(route(&mut topic, &format!("{}b", "a.".repeat(127))), [1]);
     }
 }

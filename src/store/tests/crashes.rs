@@ -90,7 +90,7 @@ impl World {
                 _ if self.queues.is_empty() => self.define(),
                 3..20 => {
                     let index = self.rng.usize(..self.stores.len());
-                    (0..self.rng.u8(1..10)).all(|_| self.stores[index].maintain(&mut Batch::default()));
+                    (0..self.rng.u8(1..10)).all(|_| self.stores[index].maintain());
                 }
                 _ => self.traffic()?,
             }
@@ -247,7 +247,7 @@ impl World {
                 }
                 self.run(index, batch)?;
             }
-            while self.stores[index].maintain(&mut Batch::default()) {}
+            while self.stores[index].maintain() {}
         }
         let (segments, logs) = (self.disk.paths(".seg"), self.disk.paths(".log"));
         require!(segments.is_empty() && logs.len() <= 3 * self.stores.len(), "{segments:?} and {logs:?} remain");

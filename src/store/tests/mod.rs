@@ -135,7 +135,7 @@ impl Rig {
     }
 
     fn idle(&mut self) {
-        while self.store.maintain(&mut Batch::default()) {}
+        while self.store.maintain() {}
     }
 
     /// The numbers of all that `A` came up with, in memory or not.
