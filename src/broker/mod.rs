@@ -14,6 +14,7 @@ pub mod meters;
 mod migration;
 mod post;
 mod replica;
+pub mod report;
 mod rewrite;
 mod session;
 

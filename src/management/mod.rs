@@ -1,16 +1,32 @@
 //! The HTTP API, the metrics and the console, all on one thread that no reactor ever waits for.
 
+mod api;
+mod call;
+pub mod definitions;
+mod dispatch;
+mod error;
+mod fields;
+mod history;
+mod input;
+mod json;
+mod latency;
+mod listing;
+mod login;
+mod metrics;
 mod node;
+mod rates;
+mod reactors;
+mod routes;
 mod serve;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use arc_swap::ArcSwap;
-use axum::routing::get;
-use axum::{Json, Router};
+use axum::routing::any;
 use rustls::ServerConfig;
 use tokio::sync::oneshot;
 
@@ -40,6 +56,8 @@ pub struct Setup {
     pub reactor_cores: Vec<usize>,
     /// The cores that the control thread may use.
     pub own_cores: Vec<usize>,
+    /// When the TLS certificate that is in use expires, in seconds since 1970.
+    pub certificate_expiry: Option<Arc<AtomicU64>>,
     pub endpoints: Vec<Endpoint>,
     /// The other listeners, each with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
     pub amqp_listeners: Vec<(&'static str, SocketAddr)>,
@@ -48,6 +66,14 @@ pub struct Setup {
 /// The control thread. Dropping this stops it and closes its connections.
 #[derive(Debug)]
 pub struct Control(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+
+fn router(node: &Arc<Node>, is_metrics_only: bool) -> axum::Router {
+    let metrics = metrics::routes(is_metrics_only);
+    if is_metrics_only {
+        return metrics.with_state(node.clone());
+    }
+    metrics.route("/api/{*route}", any(dispatch::dispatch)).with_state(node.clone())
+}
 
 impl Control {
     pub fn spawn(mut setup: Setup) -> io::Result<Self> {
@@ -64,10 +90,9 @@ impl Control {
         let thread = thread::Builder::new().name("control".into()).spawn(move || {
             let _ = system::pin(&setup.own_cores);
             let node = Arc::new(Node::new(setup, listeners));
-            let overview = |node: axum::extract::State<Arc<Node>>| async move { Json(node.overview()) };
-            let router = Router::new().route("/api/overview", get(overview)).with_state(node.clone());
             for doorway in doorways {
-                runtime.spawn(doorway.serve(router.clone()));
+                let router = router(&node, doorway.is_metrics_only);
+                runtime.spawn(doorway.serve(router));
             }
             runtime.spawn(node.keep_up());
             let _ = runtime.block_on(stopped);

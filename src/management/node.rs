@@ -1,32 +1,146 @@
-//! What every handler can reach: the control thread's copy of the catalog, and the reactors' doors.
+//! What every handler can reach. The locks are never contended, since all runs on one thread; none is held across a wait.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, mpsc};
 use std::time::Duration;
 
-use serde_json::{Value, json};
-
 use super::Setup;
+use super::error::Result;
+use super::history::{self, History};
+use super::login::Sessions;
+use super::rates::{Rated, Rates, Subject};
+use super::reactors::Reactors;
+use crate::amqp::Name;
+use crate::catalog::{Catalog, Change, Command, NODE, Outcome};
+use crate::reactor::system::Clock;
+use crate::server::Gauges;
+use crate::time::Time;
+
+/// The release of RabbitMQ whose API this matches.
+pub const RABBITMQ_VERSION: &str = "4.2.5";
+pub const PRODUCT: &str = "Leveret";
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+const TICK: Duration = Duration::from_secs(1);
+const TICKS_PER_SWEEP: u64 = 60;
 
 pub struct Node {
-    setup: Mutex<Setup>,
-    listeners: Vec<(&'static str, SocketAddr)>,
+    pub reactors: Reactors,
+    pub reactor_cores: Vec<usize>,
+    pub gauges: Arc<Gauges>,
+    /// Each with RabbitMQ's name for its protocol.
+    pub listeners: Vec<(&'static str, SocketAddr)>,
+    pub certificate_expiry: Option<Arc<AtomicU64>>,
+    pub clock: Clock,
+    pub started: Time,
+    /// Held by an administrator's change from reading a definition until its replacement is in force.
+    pub editing: tokio::sync::Mutex<()>,
+    catalog: RwLock<Catalog>,
+    commits: Mutex<mpsc::Receiver<Arc<Vec<Change>>>>,
+    rates: Mutex<Rates>,
+    sessions: Mutex<Sessions>,
+    history: Mutex<History>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Node {
     pub fn new(setup: Setup, listeners: Vec<(&'static str, SocketAddr)>) -> Self {
-        Self { setup: Mutex::new(setup), listeners }
-    }
-
-    pub fn overview(&self) -> Value {
-        let listeners = self.listeners.iter().map(|(protocol, at)| json!({"protocol": protocol, "port": at.port()}));
-        json!({"product_name": "Leveret", "listeners": listeners.collect::<Vec<_>>()})
-    }
-
-    pub async fn keep_up(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            self.setup.lock().iter().for_each(|setup| setup.commits.try_iter().for_each(drop));
+        let mut catalog = Catalog::default();
+        setup.stored.iter().for_each(|change| drop(catalog.apply(change)));
+        Self {
+            reactors: Reactors::new(setup.doors),
+            reactor_cores: setup.reactor_cores,
+            gauges: setup.gauges,
+            listeners,
+            certificate_expiry: setup.certificate_expiry,
+            clock: setup.clock,
+            started: setup.clock.now(),
+            editing: tokio::sync::Mutex::default(),
+            catalog: RwLock::new(catalog),
+            commits: Mutex::new(setup.commits),
+            rates: Mutex::default(),
+            sessions: Mutex::default(),
+            history: Mutex::default(),
         }
     }
+
+    pub fn catalog(&self) -> RwLockReadGuard<'_, Catalog> {
+        self.catalog.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Routing keeps caches in the catalog. Nothing else may change it.
+    pub fn catalog_for_routing(&self) -> RwLockWriteGuard<'_, Catalog> {
+        self.catalog.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn rates(&self) -> MutexGuard<'_, Rates> {
+        lock(&self.rates)
+    }
+
+    pub fn sessions(&self) -> MutexGuard<'_, Sessions> {
+        lock(&self.sessions)
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        lock(&self.history)
+    }
+
+    pub fn observe<const N: usize>(&self, subject: Subject, counts: [u64; N]) -> [Rated; N] {
+        self.rates().observe(subject, self.clock.now(), counts)
+    }
+
+    /// Applies the commits that wait. They are sent before anybody is answered, so the catalog is then current.
+    pub fn catch_up(&self) {
+        let mut catalog = self.catalog.write().unwrap_or_else(PoisonError::into_inner);
+        for commit in lock(&self.commits).try_iter() {
+            commit.iter().for_each(|change| drop(catalog.apply(change)));
+        }
+    }
+
+    /// Runs commands that take effect together or not at all.
+    pub async fn define(&self, commands: Vec<Command>) -> Result<Outcome> {
+        let outcome = self.reactors.define(commands).await;
+        self.catch_up();
+        outcome
+    }
+
+    pub fn cluster_name(&self) -> String {
+        let key = (Name::default(), Name::default(), "cluster_name".into());
+        let name = self.catalog().parameters.get(&key).and_then(|it| serde_json::from_str(&it.json).ok());
+        name.unwrap_or_else(|| NODE.into())
+    }
+
+    /// The resources that have run low.
+    pub fn alarms(&self) -> Vec<&'static str> {
+        let alarms = [("memory", &self.gauges.memory_alarm), ("disk", &self.gauges.disk_alarm)];
+        alarms.into_iter().filter(|(_, is_on)| is_on.load(Relaxed)).map(|(name, _)| name).collect()
+    }
+
+    /// The work that no request asks for. It wakes no reactor unless somebody watches the history.
+    pub async fn keep_up(self: Arc<Self>) {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        for tick in 1u64.. {
+            ticks.tick().await;
+            self.catch_up();
+            if tick.is_multiple_of(TICKS_PER_SWEEP) {
+                self.rates().forget_old(self.clock.now());
+            }
+            if history::sample(&self).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+/// How many files the process has open, and may have.
+pub fn descriptors() -> (u64, u64) {
+    // Linux gives the count as the directory's size, which spares listing every connection.
+    let count = std::fs::metadata("/proc/self/fd").map(|it| it.len()).ok().filter(|count| *count > 0);
+    let count = count.unwrap_or_else(|| std::fs::read_dir("/dev/fd").map_or(0, |files| files.count() as u64));
+    (count, rlimit::Resource::NOFILE.get_soft().unwrap_or(0))
 }

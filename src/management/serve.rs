@@ -26,6 +26,15 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long accepting rests after a failure, such as running out of descriptors.
 const REST: Duration = Duration::from_millis(100);
 
+/// Who a request comes from, and how.
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub remote: SocketAddr,
+    /// The listener's.
+    pub port: u16,
+    pub is_encrypted: bool,
+}
+
 pub struct Doorway {
     listener: TcpListener,
     pub is_metrics_only: bool,
@@ -52,6 +61,7 @@ impl Doorway {
     }
 
     pub async fn serve(self, router: Router) {
+        let port = self.address().map_or(0, |address| address.port());
         let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX));
         while let Ok(seat) = seats.clone().acquire_owned().await {
             let Ok((stream, remote)) = self.listener.accept().await else {
@@ -59,7 +69,7 @@ impl Doorway {
                 continue;
             };
             let _ = stream.set_nodelay(true);
-            let router = router.clone().layer(Extension(remote));
+            let router = router.clone().layer(Extension(Client { remote, port, is_encrypted: self.tls.is_some() }));
             let tls = self.tls.as_ref().map(|config| TlsAcceptor::from(config.load_full()));
             tokio::spawn(async move {
                 match tls {

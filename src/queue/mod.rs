@@ -382,6 +382,11 @@ impl<A: Copy> Queue<A> {
         self.held_back
     }
 
+    /// How many of the ready messages are on disk only.
+    pub fn on_disk(&self) -> u64 {
+        self.ready.on_disk()
+    }
+
     /// The memory that ready messages take.
     #[inline]
     pub fn weight(&self) -> usize {

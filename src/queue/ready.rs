@@ -140,6 +140,10 @@ impl Ready {
         lanes.flat_map(move |lane| lane.entries_from(if lane.level == from.level { from.seq } else { 0 }))
     }
 
+    pub fn on_disk(&self) -> u64 {
+        self.lanes.iter().flat_map(|lane| lane.pages.values()).map(|page| u64::from(page.count)).sum()
+    }
+
     pub fn is_loading(&self) -> bool {
         self.loading.is_some()
     }

@@ -35,7 +35,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 7] =
+    pub const ALL: [Self; 7] =
         [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::ModulusHash, Self::Random];
 
     pub fn parse(name: &[u8]) -> Option<Self> {

@@ -10,6 +10,7 @@ pub mod tls;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -38,6 +39,7 @@ pub struct Server {
     /// The first serves AMQP.
     addresses: Vec<(Service, SocketAddr)>,
     tls: Option<(TlsFiles, Arc<Acceptor>)>,
+    certificate_expiry: Option<Arc<AtomicU64>>,
     control: Option<Control>,
     doors: Arc<[Arc<Door>]>,
     threads: Vec<JoinHandle<()>>,
@@ -82,6 +84,8 @@ impl Server {
         server.define(config.first_user.clone().unwrap_or_default().commands(&stored)?)?;
         let gauges = server.launch_monitor(config, other_cores.clone())?;
 
+        server.certificate_expiry =
+            config.tls.as_ref().map(TlsFiles::expiry).transpose()?.map(|it| Arc::new(it.into()));
         let mut listeners = Listeners::bind(&config.listeners(), acceptor.as_ref())?;
         if !listeners.http.is_empty() {
             let setup = management::Setup {
@@ -92,6 +96,7 @@ impl Server {
                 gauges,
                 reactor_cores: config.cores.clone(),
                 own_cores: other_cores,
+                certificate_expiry: server.certificate_expiry.clone(),
                 endpoints: std::mem::take(&mut listeners.http),
                 amqp_listeners: listeners.amqp_protocols(),
             };
@@ -150,8 +155,15 @@ impl Server {
                     .expect("a reactor cannot go on without its poll");
             }));
         }
-        let mut server =
-            Self { addresses: Vec::new(), tls: None, control: None, doors, threads: Vec::new(), stop_monitor: None };
+        let mut server = Self {
+            addresses: Vec::new(),
+            tls: None,
+            certificate_expiry: None,
+            control: None,
+            doors,
+            threads: Vec::new(),
+            stop_monitor: None,
+        };
         for (name, launch) in launches {
             server.threads.push(thread::Builder::new().name(name).spawn(launch).map_err(Error::new)?);
         }
@@ -199,7 +211,9 @@ impl Server {
     /// Reads the TLS files again, for new connections. If any is bad, the old ones all stay in use.
     pub(crate) fn reload_certificates(&self) -> Result<(), Error> {
         let (files, acceptor) = self.tls.as_ref().ok_or_else(|| Error::new("TLS is not in use"))?;
-        acceptor.config.store(files.load()?);
+        let (config, expiry) = (files.load()?, files.expiry()?);
+        acceptor.config.store(config);
+        self.certificate_expiry.iter().for_each(|current| current.store(expiry, Relaxed));
         Ok(())
     }
 

@@ -66,6 +66,15 @@ fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
 }
 
 impl TlsFiles {
+    /// When the first of the server's certificates to expire does, in seconds since 1970.
+    pub fn expiry(&self) -> Result<u64, Error> {
+        let certificates = read_certificates(&self.certificate)?;
+        let decoded = certificates.iter().filter_map(|der| x509_cert::der::Decode::from_der(der).ok());
+        let expiry =
+            |it: x509_cert::Certificate| it.tbs_certificate().validity().not_after.to_unix_duration().as_secs();
+        Ok(decoded.map(expiry).min().unwrap_or(u64::MAX))
+    }
+
     pub fn load(&self) -> Result<Arc<ServerConfig>, Error> {
         let provider = provider();
         let verifier = match &self.client_ca {

@@ -1,0 +1,122 @@
+//! Bindings. Among those with the same two ends, one is named by its properties key.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use axum::http::header::LOCATION;
+use axum::response::IntoResponse;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+
+use super::{exchanges, queues};
+use crate::amqp::{Name, OwnedTable};
+use crate::catalog::{Binding, Catalog, Definition, ExchangeRecord};
+use crate::management::call::Call;
+use crate::management::definitions::{read, write};
+use crate::management::error::{Error, Reply, Result};
+use crate::management::fields::Fields;
+use crate::management::listing::Listing;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+fn properties_key(binding: &Binding) -> String {
+    let key = percent_encode(&binding.key, ESCAPED);
+    match binding.arguments.view().bytes() {
+        [] if binding.key.is_empty() => "~".into(),
+        [] => key.to_string(),
+        arguments => format!("{key}~{:016x}", xxhash_rust::xxh3::xxh3_64(arguments)),
+    }
+}
+
+pub fn write_row(binding: &Binding, out: &mut Fields<'_>) {
+    write::binding(binding, out.with("properties_key", || properties_key(binding)));
+}
+
+/// The one that every queue has with the default exchange.
+pub fn implicit(vhost: &Name, queue: &Name) -> Arc<Binding> {
+    let (destination, key, arguments) = (queue.clone(), queue.clone(), OwnedTable::default());
+    Arc::new(Binding { vhost: vhost.clone(), source: Name::default(), to_exchange: false, destination, key, arguments })
+}
+
+fn outgoing<'a>(exchange: &'a ExchangeRecord, catalog: &'a Catalog) -> impl Iterator<Item = Arc<Binding>> + 'a {
+    let vhost = catalog.vhost(exchange.vhost).filter(|_| exchange.definition.name.is_empty());
+    let queues = vhost.into_iter().flat_map(|vhost| vhost.queues.keys());
+    queues.map(|queue| implicit(&exchange.definition.vhost, queue)).chain(exchange.outgoing.iter().cloned())
+}
+
+fn reply(call: &Call, bindings: impl Iterator<Item = Arc<Binding>>) -> Reply {
+    Listing::new(call, bindings.collect(), |it| [&it.source, &it.destination, &it.key])?
+        .reply(|it, out| write_row(it, out))
+}
+
+pub async fn list(call: Call) -> Reply {
+    let catalog = call.node.catalog();
+    let keys = call.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.exchanges.values());
+    reply(&call, keys.filter_map(|key| catalog.exchange(*key)).flat_map(|exchange| outgoing(exchange, &catalog)))
+}
+
+pub async fn from_exchange(call: Call) -> Reply {
+    let catalog = call.node.catalog();
+    reply(&call, outgoing(exchanges::find(&call, &catalog)?.1, &catalog))
+}
+
+pub async fn to_exchange(call: Call) -> Reply {
+    reply(&call, exchanges::find(&call, &call.node.catalog())?.1.incoming.iter().cloned())
+}
+
+pub async fn to_queue(call: Call) -> Reply {
+    let ((place, queue), catalog) = (queues::find(&call)?, call.node.catalog());
+    let incoming = catalog.queues.get(place.key).into_iter().flat_map(|record| record.incoming.iter().cloned());
+    reply(&call, [implicit(&queue.vhost, &queue.name)].into_iter().chain(incoming))
+}
+
+/// The two ends in the path, as a binding without key or arguments.
+fn ends(call: &Call) -> Result<Binding> {
+    let (to_exchange, destination) = match &*call.part("kind") {
+        b"q" => (false, call.part("destination")),
+        b"e" => (true, call.exchange("destination")),
+        _ => return Err(Error::missing("such route: a binding leads to /q/ or /e/")),
+    };
+    let (vhost, source, key) = (call.part("vhost"), call.exchange("exchange"), Name::default());
+    Ok(Binding { vhost, source, to_exchange, destination, key, arguments: OwnedTable::default() })
+}
+
+/// Some tools give the bare routing key for the properties key.
+fn find(call: &Call) -> Result<Arc<Binding>> {
+    let (ends, key, catalog) = (ends(call)?, call.part("key"), call.node.catalog());
+    let by_properties = read::parallel(&ends, &catalog).find(|it| properties_key(it).as_bytes() == &*key);
+    let by_key = || read::parallel(&ends, &catalog).find(|it| it.key == key && it.arguments.view().is_empty());
+    let missing = || Error::missing(format!("binding '{key}' from '{}' to '{}'", ends.source, ends.destination));
+    by_properties.or_else(by_key).cloned().ok_or_else(missing)
+}
+
+fn check(call: &Call, binding: &Binding) -> Result<()> {
+    call.guarded(|guard| {
+        guard.bind(binding)?;
+        let queue = guard.catalog.queue_named(&binding.vhost, &binding.destination).filter(|_| !binding.to_exchange);
+        queue.map_or(Ok(()), |queue| queue.definition.check_owner(None))
+    })
+}
+
+pub async fn between(call: Call) -> Reply {
+    reply(&call, read::parallel(&ends(&call)?, &call.node.catalog()).cloned())
+}
+
+pub async fn show(call: Call) -> Reply {
+    let binding = find(&call)?;
+    call.show(|out| write_row(&binding, out))
+}
+
+pub async fn bind(call: Call) -> Reply {
+    let binding = read::binding(ends(&call)?, &call.input()?, &call.node.catalog())?;
+    check(&call, &binding)?;
+    let key = percent_encode(properties_key(&binding).as_bytes(), ESCAPED).to_string();
+    let location = format!("{}/{key}", percent_encode(&binding.destination, ESCAPED));
+    call.put(Definition::Binding(binding)).await?;
+    Ok((StatusCode::CREATED, [(LOCATION, location)]).into_response())
+}
+
+pub async fn unbind(call: Call) -> Reply {
+    let binding = find(&call)?;
+    check(&call, &binding)?;
+    call.delete(Definition::Binding(binding)).await
+}

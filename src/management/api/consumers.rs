@@ -1,0 +1,84 @@
+//! Consumers. Whoever may see a vhost sees all of its consumers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{channels, connections};
+use crate::amqp::Value;
+use crate::broker::report::{ConsumerReport, Detail, Sighting};
+use crate::catalog::Destination;
+use crate::management::call::Call;
+use crate::management::error::{Reply, Result};
+use crate::management::fields::Fields;
+use crate::management::listing::Listing;
+use crate::queue::Settings;
+
+pub struct Row {
+    report: ConsumerReport,
+    is_active: bool,
+    status: &'static str,
+    /// In milliseconds, or zero for none.
+    timeout: i64,
+}
+
+impl Row {
+    pub fn write(&self, out: &mut Fields<'_>) {
+        let (it, connection) = (&self.report, &self.report.connection);
+        out.put("consumer_tag", &it.tag).put("active", self.is_active).put("activity_status", self.status);
+        out.put("ack_required", !it.no_ack).put("exclusive", it.exclusive).put("prefetch_count", it.prefetch);
+        out.put("arguments", &it.arguments).put("consumer_timeout", self.timeout);
+        out.nest("queue", |out| _ = out.put("name", &it.queue_name).put("vhost", &connection.vhost));
+        out.nest("channel_details", |out| {
+            out.with("name", || channels::name(connection, it.channel.number)).put("number", it.channel.number);
+            connections::write_owner(connection, out.put("connection_name", &connection.name));
+            connections::write_peer(connection, out);
+        });
+    }
+}
+
+fn settings(call: &Call, queue: Destination) -> Option<Settings> {
+    let catalog = call.node.catalog();
+    let record = catalog.queues.get(queue.key)?;
+    Some(catalog.vhost(record.vhost)?.settings(&record.definition))
+}
+
+pub async fn rows(call: &Call, keep: impl Fn(&ConsumerReport) -> bool) -> Result<Vec<Row>> {
+    let pick = |sighting| match sighting {
+        Sighting::Consumer(consumer) if keep(&consumer) => Some(consumer),
+        _ => None,
+    };
+    let reports = call.node.reactors.survey(Detail::Consumers, pick).await?;
+    let mut queues = BTreeMap::new();
+    for queue in reports.iter().map(|report| report.queue).collect::<BTreeSet<_>>() {
+        let Settings { single_active, consumer_timeout, .. } = settings(call, queue).unwrap_or_default();
+        let look =
+            async || call.node.reactors.visit(queue.reactor, move |broker| broker.active_consumer(queue.key)).await;
+        queues.insert(queue, (if single_active { Some(look().await?) } else { None }, consumer_timeout));
+    }
+    let row = |report: ConsumerReport| {
+        let (chosen, timeout) = queues[&report.queue];
+        let (is_active, status) = match chosen {
+            None => (true, "up"),
+            Some(chosen) if chosen == Some((report.channel, report.holder)) => (true, "single_active"),
+            Some(_) => (false, "waiting"),
+        };
+        let own_timeout = report.arguments.view().get("x-consumer-timeout").and_then(Value::as_int);
+        Row {
+            report,
+            is_active,
+            status,
+            timeout: own_timeout.unwrap_or(timeout.unwrap_or_default().as_millis() as i64),
+        }
+    };
+    let mut rows: Vec<_> = reports.into_iter().map(row).collect();
+    rows.sort_by_cached_key(|Row { report: it, .. }| {
+        (it.connection.vhost.clone(), it.queue_name.clone(), it.tag.clone())
+    });
+    Ok(rows)
+}
+
+pub async fn list(call: Call) -> Reply {
+    let vhosts: BTreeSet<_> =
+        call.vhosts(&call.node.catalog()).iter().map(|(_, it)| it.definition.name.clone()).collect();
+    let rows = rows(&call, |consumer| vhosts.contains(&consumer.connection.vhost)).await?;
+    Listing::new(&call, rows, |row| [&row.report.tag, &row.report.queue_name])?.reply(Row::write)
+}

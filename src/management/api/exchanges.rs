@@ -1,0 +1,104 @@
+//! Exchanges.
+
+use std::sync::Arc;
+
+use crate::amqp::{ReplyCode, Value, text};
+use crate::catalog::{Catalog, Command, Definition, Exchange, ExchangeRecord, Right};
+use crate::collections::Key;
+use crate::management::call::Call;
+use crate::management::definitions::{read, write};
+use crate::management::error::{Error, Reply, Result};
+use crate::management::fields::Fields;
+use crate::management::listing::Listing;
+use crate::management::rates::{Rated, Subject};
+
+struct Row {
+    key: Key,
+    definition: Arc<Exchange>,
+    /// In and out.
+    published: [Rated; 2],
+}
+
+impl Row {
+    fn new(key: Key, record: &ExchangeRecord) -> Self {
+        Self { key, definition: record.definition.clone(), published: Default::default() }
+    }
+
+    fn write(&self, catalog: &Catalog, out: &mut Fields<'_>) {
+        let exchange = &self.definition;
+        write::exchange(exchange, out);
+        let policy = || {
+            catalog
+                .vhost_named(&exchange.vhost)?
+                .policy(&exchange.name, None, false)
+                .filter(|_| !exchange.name.is_empty())
+        };
+        out.with("policy", || policy().map(|policy| &policy.name));
+        out.with("alternate_exchange", || {
+            let by_policy = || policy()?.definition.view().get("alternate-exchange");
+            exchange.arguments.view().get("alternate-exchange").or_else(by_policy).and_then(Value::as_str).map(text)
+        });
+        out.nest("message_stats", |out| {
+            _ = out.rated("publish_in", self.published[0]).rated("publish_out", self.published[1])
+        });
+    }
+}
+
+async fn measure(call: &Call, rows: &mut [Row]) -> Result<()> {
+    let counts = call.node.reactors.exchanges(rows.iter().map(|row| row.key).collect()).await?;
+    for (row, counts) in rows.iter_mut().zip(counts) {
+        row.published = call.node.observe(Subject::Exchange(row.key), counts);
+    }
+    Ok(())
+}
+
+/// The exchange in the path.
+pub fn find<'a>(call: &Call, catalog: &'a Catalog) -> Result<(Key, &'a ExchangeRecord)> {
+    let ((_, vhost), name) = (call.vhost(catalog)?, call.exchange("exchange"));
+    let found = vhost.exchanges.get(&name).and_then(|key| Some((*key, catalog.exchange(*key)?)));
+    Ok(found.ok_or_else(|| vhost.definition.missing("exchange", &name))?)
+}
+
+pub async fn list(call: Call) -> Reply {
+    let mut listing = {
+        let catalog = call.node.catalog();
+        let keys = call.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.exchanges.values());
+        let rows = keys.filter_map(|key| Some(Row::new(*key, catalog.exchange(*key)?))).collect();
+        Listing::new(&call, rows, |row| [&row.definition.name])?
+    };
+    listing.arrange_if_by_name(|row, out| write::exchange(&row.definition, out))?;
+    measure(&call, &mut listing.rows).await?;
+    let catalog = call.node.catalog();
+    listing.reply(|row, out| row.write(&catalog, out))
+}
+
+pub async fn show(call: Call) -> Reply {
+    let mut rows = [find(&call, &call.node.catalog()).map(|(key, record)| Row::new(key, record))?];
+    measure(&call, &mut rows).await?;
+    call.show(|out| rows[0].write(&call.node.catalog(), out))
+}
+
+pub fn reserved(noun: &str, name: &[u8]) -> Error {
+    ReplyCode::AccessRefused.because(format!("{noun} name '{}' is reserved for the broker", text(name))).into()
+}
+
+pub async fn declare(call: Call) -> Reply {
+    let exchange = read::exchange(&call.part("vhost"), &call.exchange("exchange"), &call.input()?)?;
+    call.guarded(|guard| guard.declare_exchange(&exchange))?;
+    if exchange.name.is_empty() || (exchange.name.starts_with(b"amq.") && find(&call, &call.node.catalog()).is_err()) {
+        return Err(reserved("exchange", &call.part("exchange")));
+    }
+    call.put(Definition::Exchange(exchange.into())).await
+}
+
+pub async fn delete(call: Call) -> Reply {
+    call.guarded(|guard| guard.exchange(Right::Configure, &call.exchange("exchange")))?;
+    let exchange = find(&call, &call.node.catalog())?.1.definition.clone();
+    if exchange.name.is_empty() || exchange.name.starts_with(b"amq.") {
+        return Err(reserved("exchange", &call.part("exchange")));
+    }
+    match call.query.flag("if-unused")? {
+        Some(true) => call.run(vec![Command::DeleteUnused(exchange)]).await,
+        _ => call.delete(Definition::Exchange(exchange)).await,
+    }
+}

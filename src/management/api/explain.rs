@@ -1,0 +1,134 @@
+//! Says where a message would go and why, on the control thread's own copy of the catalog.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{bindings, exchanges, messages};
+use crate::amqp::{Name, Properties, Put};
+use crate::catalog::{Address, Binding, Catalog, ExchangeRecord, delay_of};
+use crate::collections::Key;
+use crate::management::call::Call;
+use crate::management::error::{Reply, ok};
+use crate::management::fields::Fields;
+use crate::routing::binding_matches;
+
+const UNMATCHED_MAX: usize = 100;
+
+/// All that routing reached.
+struct Journey<'a> {
+    catalog: &'a Catalog,
+    address: Address<'a>,
+    exchanges: BTreeSet<&'a Name>,
+    queues: BTreeSet<&'a Name>,
+}
+
+/// What one exchange did.
+struct Stop<'a> {
+    exchange: &'a ExchangeRecord,
+    alternate: Option<&'a Name>,
+    is_delayed: bool,
+    matched: Vec<Arc<Binding>>,
+    unmatched: Vec<Arc<Binding>>,
+}
+
+impl<'a> Journey<'a> {
+    fn matches(&self, exchange: &ExchangeRecord, binding: &Binding) -> bool {
+        let reached = if binding.to_exchange { &self.exchanges } else { &self.queues };
+        let kind = exchange.definition.kind;
+        let mut keys = self.address.keys().take(if kind.reads_every_key() { usize::MAX } else { 1 });
+        // A type that picks one destination has no rule for a binding, so there it is the one that was reached.
+        let matches = |key| binding_matches(kind, &binding.key, binding.arguments.view(), key, self.address.properties);
+        reached.contains(&binding.destination) && keys.any(|key| matches(key) != Some(false))
+    }
+
+    fn stop(&self, key: Key, alternate: Option<Key>) -> Option<Stop<'a>> {
+        let exchange = self.catalog.exchange(key)?;
+        let is_delayed = exchange.holding.is_some() && delay_of(self.address.properties).is_some();
+        let (mut matched, mut unmatched): (Vec<_>, Vec<_>) =
+            exchange.outgoing.iter().filter(|_| !is_delayed).cloned().partition(|it| self.matches(exchange, it));
+        unmatched.truncate(UNMATCHED_MAX);
+        if exchange.definition.name.is_empty() {
+            let named = self.queues.iter().filter(|queue| self.address.keys().any(|key| *key == ****queue));
+            matched.extend(named.map(|queue| bindings::implicit(&exchange.definition.vhost, queue)));
+        }
+        let alternate = alternate.and_then(|key| self.catalog.exchange(key)).map(|it| &it.definition.name);
+        Some(Stop { exchange, alternate, is_delayed, matched, unmatched })
+    }
+}
+
+impl Stop<'_> {
+    fn outcome(&self) -> &'static str {
+        match self.alternate {
+            _ if self.is_delayed => "delayed",
+            _ if !self.matched.is_empty() => "matched",
+            Some(_) => "alternate",
+            None => "unmatched",
+        }
+    }
+
+    fn describe(&self) -> Value {
+        json!({
+            "name": self.exchange.definition.name,
+            "type": self.exchange.definition.type_name(),
+            "outcome": self.outcome(),
+            "alternate_exchange": self.alternate,
+            "binding_count": self.exchange.outgoing.len(),
+        })
+    }
+
+    /// Why a message ended here.
+    fn dead_end(&self, key: &Name) -> String {
+        let (name, count) = (&self.exchange.definition.name, self.exchange.outgoing.len());
+        let subject = if self.exchange.definition.kind.reads_every_key() {
+            format!("the key '{key}'")
+        } else {
+            "the message".into()
+        };
+        match count {
+            _ if name.is_empty() => format!("No queue is named '{key}'."),
+            0 => format!("Exchange '{name}' has no bindings."),
+            1 => format!("The only binding of exchange '{name}' does not match {subject}."),
+            _ => format!("None of the {count} bindings of exchange '{name}' matches {subject}."),
+        }
+    }
+}
+
+pub async fn explain(call: Call) -> Reply {
+    let input = call.input()?;
+    let (key, headers) = (input.name("routing_key")?.unwrap_or_default(), input.table("headers")?);
+    let (decoded, mut properties, mut more_keys) =
+        (Properties { headers: Some(headers.view()), ..Properties::default() }, Vec::new(), Vec::new());
+    decoded.write(&mut properties);
+    messages::more_keys(decoded).for_each(|key| more_keys.put_short_str(key));
+    let address = Address { key: &key, more_keys: &more_keys, properties: &properties };
+
+    let mut catalog = call.node.catalog_for_routing();
+    let (first, mut visited, mut reached) = (exchanges::find(&call, &catalog)?.0, Vec::new(), Vec::new());
+    catalog.route_through(first, address, &mut reached, |exchange| visited.push(exchange));
+    let alternates: Vec<_> = visited.iter().map(|exchange| catalog.alternate(*exchange)).collect();
+
+    let queues = reached.iter().filter_map(|queue| catalog.queues.get(queue.key)).filter(|it| it.holds_for.is_none());
+    let exchanges = visited.iter().filter_map(|key| catalog.exchange(*key)).map(|it| &it.definition.name).collect();
+    let journey =
+        Journey { catalog: &catalog, address, exchanges, queues: queues.map(|it| &it.definition.name).collect() };
+    let stops: Vec<_> =
+        visited.iter().zip(alternates).filter_map(|(key, alternate)| journey.stop(*key, alternate)).collect();
+
+    let dead_ends: Vec<_> = stops.iter().filter(|it| it.outcome() == "unmatched").map(|it| it.dead_end(&key)).collect();
+    let reason =
+        if dead_ends.is_empty() { "The exchanges lead only to each other.".into() } else { dead_ends.join(" ") };
+    let matched = stops.iter().flat_map(|stop| &stop.matched).map(|binding| (binding, true));
+    let unmatched = stops.iter().flat_map(|stop| &stop.unmatched).map(|binding| (binding, false));
+    let describe = |(binding, matched): (&Arc<Binding>, bool)| {
+        Fields::all(|out| bindings::write_row(binding, out.put("matched", matched)))
+    };
+    ok(json!({
+        "routed": !reached.is_empty(),
+        "queues": journey.queues,
+        "reason": reached.is_empty().then_some(reason),
+        "exchanges": stops.iter().map(Stop::describe).collect::<Vec<_>>(),
+        "bindings": matched.chain(unmatched).map(describe).collect::<Vec<_>>(),
+    }))
+}

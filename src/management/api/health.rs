@@ -1,0 +1,90 @@
+//! Health checks: 200, or 503 with a reason.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use crate::amqp::text;
+use crate::management::call::Call;
+use crate::management::error::{Error, Reply, Result};
+use crate::management::node;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+fn verdict(failure: Option<String>, mut details: Value) -> Reply {
+    details["status"] = if failure.is_some() { "failed" } else { "ok" }.into();
+    let Some(reason) = failure else { return Ok(Json(details).into_response()) };
+    details["reason"] = reason.into();
+    Ok((StatusCode::SERVICE_UNAVAILABLE, Json(details)).into_response())
+}
+
+fn number(call: &Call, part: &str) -> Result<u16> {
+    let given = call.part(part);
+    text(&given).parse().map_err(|_| Error::bad(format!("the {part} must be a number below 65536, got '{given}'")))
+}
+
+/// On one node without plugins, all of RabbitMQ's checks of being in service come to this.
+pub async fn responsive(call: Call) -> Reply {
+    let answers = tokio::time::timeout(PATIENCE, call.node.reactors.visit_all(|_| ())).await;
+    verdict((!matches!(answers, Ok(Ok(_)))).then(|| "a reactor does not answer".into()), json!({}))
+}
+
+pub async fn alarms(call: Call) -> Reply {
+    let alarms = call.node.alarms();
+    if alarms.is_empty() {
+        return verdict(None, json!({}));
+    }
+    let details = alarms.iter().map(|resource| json!({"node": crate::catalog::NODE, "resource": resource}));
+    verdict(Some(format!("low on {}", alarms.join(" and "))), json!({"alarms": details.collect::<Vec<_>>()}))
+}
+
+/// The only limit on connections is the one on open files.
+pub async fn descriptors(_: Call) -> Reply {
+    let (open, limit) = node::descriptors();
+    verdict((open >= limit).then(|| "no more files can be opened".into()), json!({"limit": limit}))
+}
+
+pub async fn port(call: Call) -> Reply {
+    let (port, ports) =
+        (number(&call, "port")?, call.node.listeners.iter().map(|(_, it)| it.port()).collect::<Vec<_>>());
+    if ports.contains(&port) {
+        return verdict(None, json!({"port": port}));
+    }
+    verdict(Some(format!("nothing listens on port {port}")), json!({"missing": port, "ports": ports}))
+}
+
+pub async fn protocols(call: Call) -> Reply {
+    let (wanted, served) =
+        (call.part("protocols").to_string(), call.node.listeners.iter().map(|(it, _)| *it).collect::<Vec<_>>());
+    let wanted = wanted.split(',').map(|protocol| match protocol {
+        "amqp091" | "amqp0-9-1" | "amqp0.9.1" => "amqp",
+        "amqps" => "amqp/ssl",
+        "prometheus" => "http/prometheus",
+        other => other,
+    });
+    let missing: Vec<_> = wanted.filter(|protocol| !served.contains(protocol)).collect();
+    if missing.is_empty() {
+        return verdict(None, json!({"protocols": served}));
+    }
+    verdict(
+        Some(format!("nothing listens for {}", missing.join(", "))),
+        json!({"missing": missing, "protocols": served}),
+    )
+}
+
+pub async fn certificate(call: Call) -> Reply {
+    let days = match &*call.part("unit") {
+        b"days" => 1,
+        b"weeks" => 7,
+        b"months" => 30,
+        b"years" => 365,
+        _ => return Err(Error::bad("the unit must be days, weeks, months or years")),
+    };
+    let horizon = call.node.clock.now() + Duration::from_hours(24 * days * u64::from(number(&call, "count")?));
+    let expiry = call.node.certificate_expiry.as_ref().filter(|expiry| expiry.load(Relaxed) <= horizon.unix_seconds());
+    verdict(expiry.map(|_| "the certificate expires within that time".into()), json!({}))
+}

@@ -1,0 +1,206 @@
+//! Publishing and getting messages.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::json;
+
+use super::queues;
+use crate::amqp::{Properties, Value, text};
+use crate::broker::{Answer, Keeper, Mail, Request};
+use crate::catalog::{Destination, Right};
+use crate::collections::Key;
+use crate::management::call::Call;
+use crate::management::error::{Error, Reply, Result, ok};
+use crate::management::fields::Fields;
+use crate::management::input::{Input, required};
+use crate::management::json::{from_table, short};
+use crate::management::reactors::unexpected;
+use crate::message::{Envelope, Message};
+use crate::queue::{Delivery, Settlement, Verdict};
+
+/// A get takes no more messages once it has this much.
+const GET_BYTES_MAX: usize = 64 << 20;
+
+/// The properties that are text, under the API's names.
+fn texts<'p, 'a>(it: &'p mut Properties<'a>) -> [(&'static str, &'p mut Option<&'a [u8]>); 10] {
+    [
+        ("content_type", &mut it.content_type),
+        ("content_encoding", &mut it.content_encoding),
+        ("correlation_id", &mut it.correlation_id),
+        ("reply_to", &mut it.reply_to),
+        ("expiration", &mut it.expiration),
+        ("message_id", &mut it.message_id),
+        ("type", &mut it.kind),
+        ("user_id", &mut it.user_id),
+        ("app_id", &mut it.app_id),
+        ("cluster_id", &mut it.cluster_id),
+    ]
+}
+
+/// Encodes properties as a client would send them.
+pub fn read_properties(input: &Input) -> Result<Vec<u8>> {
+    let headers = input.table("headers")?;
+    let mut properties = Properties {
+        headers: input.get("headers").map(|_| headers.view()),
+        delivery_mode: input.integer("delivery_mode")?,
+        priority: input.integer("priority")?,
+        timestamp: input.integer("timestamp")?,
+        ..Properties::default()
+    };
+    let mut known = vec!["headers", "delivery_mode", "priority", "timestamp"];
+    for (name, property) in texts(&mut properties) {
+        *property = input.text(name)?.map(str::as_bytes);
+        short(&format!("'{name}'"), property.unwrap_or_default())?;
+        known.push(name);
+    }
+    if let Some(unknown) = input.0.keys().find(|name| !known.contains(&name.as_str())) {
+        return Err(Error::bad(format!("'{unknown}' is not a property: put it in 'headers'")));
+    }
+    let mut bytes = Vec::new();
+    properties.write(&mut bytes);
+    Ok(bytes)
+}
+
+fn write_properties(mut properties: Properties<'_>, out: &mut Fields<'_>) {
+    let Properties { headers, delivery_mode, priority, timestamp, .. } = properties;
+    let numbers = [
+        ("delivery_mode", delivery_mode.map(u64::from)),
+        ("priority", priority.map(u64::from)),
+        ("timestamp", timestamp),
+    ];
+    let numbers = numbers.map(|(name, number)| (name, number.map(|number| json!(number))));
+    let texts = texts(&mut properties).map(|(name, bytes)| (name, bytes.map(|bytes| json!(text(bytes)))));
+    for (name, value) in numbers.into_iter().chain(texts).chain([("headers", headers.map(|it| from_table(it).into()))])
+    {
+        value.map(|value| out.put(name, value));
+    }
+}
+
+/// How a payload is shown.
+pub struct Style {
+    truncate: usize,
+    is_base64: bool,
+}
+
+impl Style {
+    pub fn read(input: &Input, truncate: usize) -> Result<Self> {
+        let is_base64 = match input.text("encoding")? {
+            None | Some("auto") => false,
+            Some("base64") => true,
+            Some(other) => return Err(Error::bad(format!("'encoding' must be auto or base64, got '{other}'"))),
+        };
+        Ok(Self { truncate: input.integer("truncate")?.unwrap_or(truncate), is_base64 })
+    }
+
+    /// What a message takes in an answer.
+    pub fn size(&self, message: &Message) -> usize {
+        message.weight() - message.body().len().saturating_sub(self.truncate)
+    }
+
+    pub fn write(&self, message: &Message, out: &mut Fields<'_>) {
+        let (envelope, body) = (message.envelope(), message.body());
+        out.put("exchange", text(envelope.exchange)).put("routing_key", text(envelope.routing_key));
+        out.put("payload_bytes", body.len()).nest("properties", |out| write_properties(envelope.decode(), out));
+        let shown = &body[..body.len().min(self.truncate)];
+        let readable = str::from_utf8(shown).ok().or_else(|| {
+            // Text stays text if the cut went through a character.
+            let error =
+                str::from_utf8(shown).err().filter(|it| it.error_len().is_none() && shown.len() < body.len())?;
+            str::from_utf8(&shown[..error.valid_up_to()]).ok()
+        });
+        match readable.filter(|_| !self.is_base64) {
+            Some(payload) => out.put("payload", payload).put("payload_encoding", "string"),
+            None => out.put("payload", BASE64.encode(shown)).put("payload_encoding", "base64"),
+        };
+    }
+}
+
+/// The keys in the `CC` and `BCC` headers.
+pub fn more_keys(properties: Properties<'_>) -> impl Iterator<Item = &[u8]> {
+    let lists = ["BCC", "CC"].into_iter().filter_map(move |name| properties.headers?.get(name)?.as_array());
+    lists.flat_map(|keys| keys.iter()).filter_map(Value::as_str).filter(|key| key.len() <= 255)
+}
+
+fn check_publisher(call: &Call, envelope: Envelope<'_>) -> Result<()> {
+    let properties = envelope.decode();
+    call.guarded(|guard| {
+        guard.exchange(Right::Write, envelope.exchange)?;
+        let mut keys = more_keys(properties).chain([envelope.routing_key]);
+        keys.try_for_each(|key| guard.topic(Right::Write, envelope.exchange, key))
+    })?;
+    match properties.user_id.filter(|claimed| **claimed != *call.user.name && !call.user.has_tag("impersonator")) {
+        Some(claimed) => {
+            Err(Error::bad(format!("'user_id' is '{}', but the user is '{}'", text(claimed), call.user.name)))
+        }
+        None => Ok(()),
+    }
+}
+
+pub async fn publish(call: Call) -> Reply {
+    let input = call.input()?;
+    let (exchange, key, payload) =
+        (call.exchange("exchange"), input.required_name("routing_key")?, input.required_text("payload")?);
+    let body = match input.text("payload_encoding")? {
+        None | Some("string") => payload.into(),
+        Some("base64") => {
+            BASE64.decode(payload).map_err(|error| Error::bad(format!("'payload' is not base64: {error}")))?
+        }
+        Some(other) => return Err(Error::bad(format!("'payload_encoding' must be string or base64, got '{other}'"))),
+    };
+    let properties = read_properties(&input.object("properties")?.unwrap_or_default())?;
+    let envelope = Envelope { exchange: &exchange, routing_key: &key, hidden_keys: &[], properties: &properties };
+    check_publisher(&call, envelope)?;
+    let (vhost, message) = (call.vhost(&call.node.catalog())?.0, Message::new(envelope, &body));
+    match call.node.reactors.call(0, |asker| Mail::Inject { vhost, message, asker }).await? {
+        Answer::Routed(routed) => ok(json!({"routed": routed})),
+        answer => Err(unexpected(&answer)),
+    }
+}
+
+/// Fetches messages, each with how many were left behind it. `keeper` becomes the holder that has them.
+async fn fetch(call: &Call, queue: Destination, count: usize, keeper: &mut Keeper) -> Result<Vec<(Delivery, u32)>> {
+    let (mut got, mut bytes) = (Vec::new(), 0);
+    while got.len() < count && bytes < GET_BYTES_MAX {
+        let Answer::Got { holder, delivery, remaining } = call.node.reactors.ask(queue, Request::Get(*keeper)).await?
+        else {
+            break;
+        };
+        if let Keeper::New(_) = keeper {
+            *keeper = Keeper::Existing(holder);
+        }
+        bytes += delivery.message.weight();
+        got.push((delivery, remaining));
+    }
+    Ok(got)
+}
+
+pub async fn get(call: Call) -> Reply {
+    let (queue, input) = (queues::find_usable(&call, Right::Read)?, call.input()?);
+    let (count, style) = (required("count", input.integer("count")?)?, Style::read(&input, usize::MAX)?);
+    let (mut keeper, verdict) = match input.required_text("ackmode")? {
+        "ack_requeue_false" => (Keeper::NoAck, Verdict::Ack),
+        "ack_requeue_true" => (Keeper::New(Key::default()), Verdict::Returned),
+        "reject_requeue_true" => (Keeper::New(Key::default()), Verdict::Failed),
+        "reject_requeue_false" => (Keeper::New(Key::default()), Verdict::Discard),
+        other => {
+            return Err(Error::bad(format!("'ackmode' must be {{ack,reject}}_requeue_{{true,false}}, got '{other}'")));
+        }
+    };
+    let got = fetch(&call, queue, count, &mut keeper).await?;
+    if let Keeper::Existing(holder) = keeper {
+        for settlement in [Settlement::UpTo(u64::MAX, verdict), Settlement::Close { seen: 0 }] {
+            call.node.reactors.post(queue.reactor, Mail::Settle { queue: queue.key, holder, settlement });
+        }
+    }
+    let describe = |(delivery, remaining): &(Delivery, u32)| {
+        let mut message = Fields::all(|out| {
+            style
+                .write(&delivery.message, out.put("redelivered", delivery.redelivered).put("message_count", remaining));
+        });
+        if delivery.count > 0 {
+            message["properties"]["headers"]["x-delivery-count"] = delivery.count.into();
+        }
+        message
+    };
+    ok(got.iter().map(describe).collect::<Vec<_>>())
+}

@@ -1,0 +1,21 @@
+//! The handlers, by the kind of object that they are for.
+
+pub mod bindings;
+pub mod channels;
+pub mod connections;
+pub mod consumers;
+pub mod drops;
+pub mod exchanges;
+pub mod explain;
+pub mod health;
+pub mod limits;
+pub mod messages;
+pub mod nodes;
+pub mod overview;
+pub mod parameters;
+pub mod peek;
+pub mod permissions;
+pub mod policies;
+pub mod queues;
+pub mod users;
+pub mod vhosts;

@@ -1,0 +1,86 @@
+//! What the broker says about itself to every user. The counts cover the vhosts that the user may see.
+
+use serde_json::json;
+
+use super::vhosts;
+use crate::broker::meters::Churn;
+use crate::broker::report::{ReactorReport, Totals};
+use crate::catalog::{DELAYED_TYPE, NODE};
+use crate::management::call::Call;
+use crate::management::error::{Reply, ok};
+use crate::management::node::{PRODUCT, RABBITMQ_VERSION, VERSION};
+use crate::management::rates::{Activity, Subject};
+use crate::routing::Kind;
+
+/// What Erlang's release is said to be, since typed clients insist on one.
+pub const NO_ERLANG: &str = "0";
+
+/// Its name in the API, its name in the metrics, and its value.
+type Count = (&'static str, &'static str, fn(&Churn) -> u64);
+
+pub const CHURN: [Count; 7] = [
+    ("connection_created", "connections_opened", |it| it.connections_opened),
+    ("connection_closed", "connections_closed", |it| it.connections_closed),
+    ("channel_created", "channels_opened", |it| it.channels_opened),
+    ("channel_closed", "channels_closed", |it| it.channels_closed),
+    ("queue_declared", "queues_declared", |it| it.queues_declared),
+    ("queue_created", "queues_created", |it| it.queues_created),
+    ("queue_deleted", "queues_deleted", |it| it.queues_deleted),
+];
+
+/// In the order of [`CHURN`].
+pub fn churn(reports: &[ReactorReport]) -> [u64; CHURN.len()] {
+    CHURN.map(|(.., count)| reports.iter().map(|report| count(&report.churn)).sum())
+}
+
+pub async fn show(call: Call) -> Reply {
+    let node = &call.node;
+    let (rows, churn) =
+        (vhosts::rows(&call).await?, node.observe(Subject::Churn, churn(&node.reactors.reports().await?)));
+    let (mut totals, mut activity) = (Totals::default(), Activity::default());
+    for row in &rows {
+        totals += row.totals;
+        activity += row.activity;
+    }
+    let types = Kind::ALL.map(Kind::name).into_iter().chain([DELAYED_TYPE]);
+    let types = types.map(|name| json!({"name": name, "description": format!("The {name} exchange"), "enabled": true}));
+    let listeners = node.listeners.iter().map(|(protocol, address)| {
+        json!({"node": NODE, "protocol": protocol, "ip_address": address.ip(), "port": address.port()})
+    });
+    call.show(|out| {
+        out.put("product_name", PRODUCT).put("product_version", VERSION);
+        out.put("rabbitmq_version", RABBITMQ_VERSION).put("management_version", RABBITMQ_VERSION);
+        out.put("erlang_version", NO_ERLANG).put("erlang_full_version", NO_ERLANG);
+        out.put("node", NODE).put("cluster_name", node.cluster_name()).put("alarms", node.alarms());
+        out.put("rates_mode", "basic").put("disable_stats", false).put("statistics_db_event_queue", 0);
+        out.put("exchange_types", types.collect::<Vec<_>>()).put("listeners", listeners.collect::<Vec<_>>());
+        out.nest("object_totals", |out| {
+            out.put("connections", totals.connections).put("channels", totals.channels);
+            out.put("consumers", totals.depth.consumers)
+                .put("queues", rows.iter().map(|row| row.queues).sum::<usize>());
+            out.put("exchanges", rows.iter().map(|row| row.exchanges).sum::<usize>());
+        });
+        out.nest("churn_rates", |out| CHURN.iter().zip(churn).for_each(|((name, ..), it)| _ = out.rated(name, it)));
+        activity.write_stats(out.nest("queue_totals", |out| activity.write_depths(out)));
+    })
+}
+
+pub async fn cluster_name(call: Call) -> Reply {
+    ok(json!({"name": call.node.cluster_name()}))
+}
+
+/// Those of RabbitMQ's flags that name something that a client can use here.
+pub async fn feature_flags(_: Call) -> Reply {
+    let flags = [
+        ("quorum_queue", "Queues of type quorum"),
+        ("implicit_default_bindings", "Every queue is bound to the default exchange by its name"),
+        ("virtual_host_metadata", "Descriptions and tags for vhosts"),
+        ("user_limits", "Limits on a user's connections and channels"),
+        ("drop_unroutable_metric", "A count of unroutable messages that were dropped"),
+        ("empty_basic_get_metric", "A count of gets that found nothing"),
+        ("detailed_queues_endpoint", "The route /api/queues/detailed"),
+    ];
+    ok(flags.map(|(name, desc)| {
+        json!({"name": name, "desc": desc, "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "leveret"})
+    }))
+}

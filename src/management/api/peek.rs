@@ -1,0 +1,64 @@
+//! Paging through messages without changing anything.
+
+use serde_json::json;
+
+use super::messages::Style;
+use super::{exchanges, queues};
+use crate::broker::report::Shelf;
+use crate::catalog::{DELAYED_TYPE, Destination, Right};
+use crate::management::call::Call;
+use crate::management::error::{Error, Reply, ok};
+use crate::management::fields::Fields;
+use crate::management::latency::{micros, timestamp};
+use crate::queue::Entry;
+
+const COUNT: usize = 20;
+const COUNT_MAX: usize = 100;
+const TRUNCATE: usize = 50_000;
+/// A page ends early once it has this much.
+const BYTES_MAX: usize = 64 << 20;
+
+async fn page(call: &Call, queue: Destination, shelf: Shelf) -> Reply {
+    let (offset, count) = (call.query.integer("offset")?.unwrap_or(0), call.query.integer("count")?.unwrap_or(COUNT));
+    if count > COUNT_MAX {
+        return Err(Error::bad(format!("'count' must be at most {COUNT_MAX}, got {count}")));
+    }
+    let (style, mut from, mut skip) = (Style::read(&call.query, TRUNCATE)?, shelf.start(), offset);
+    let peek = loop {
+        let peek =
+            call.node.reactors.visit(queue.reactor, move |broker| broker.peek(queue.key, from, skip, count)).await?;
+        let peek = peek.ok_or_else(|| Error::missing("such queue any more"))?;
+        let Some(next) = peek.slice.next else { break peek };
+        (from, skip) = (next, skip - peek.passed);
+    };
+    let (now, mut bytes) = (call.node.clock.now(), 0);
+    let fits = |entry: &&Entry| {
+        let before = bytes;
+        bytes += style.size(&entry.message);
+        before < BYTES_MAX
+    };
+    let items = peek.slice.items.iter().take_while(fits).map(|entry| {
+        Fields::all(|out| {
+            out.put("redelivered", entry.redelivered).put("age", micros(now - entry.enqueued));
+            style.write(&entry.message, out.put("due", matches!(shelf, Shelf::Delayed).then(|| timestamp(entry.due))));
+        })
+    });
+    ok(json!({"total": peek.total, "skipped": peek.on_disk, "offset": offset, "items": items.collect::<Vec<_>>()}))
+}
+
+pub async fn queue(call: Call) -> Reply {
+    let shelf = match call.query.text("state")? {
+        None | Some("ready") => Shelf::Ready,
+        Some("unacked") => Shelf::Unacked,
+        Some("delayed") => Shelf::Delayed,
+        Some(other) => return Err(Error::bad(format!("'state' must be ready, unacked or delayed, got '{other}'"))),
+    };
+    page(&call, queues::find_usable(&call, Right::Read)?, shelf).await
+}
+
+pub async fn exchange(call: Call) -> Reply {
+    call.guarded(|guard| guard.exchange(Right::Read, &call.exchange("exchange")))?;
+    let holding = exchanges::find(&call, &call.node.catalog())?.1.holding;
+    let holding = holding.ok_or_else(|| Error::bad(format!("only an {DELAYED_TYPE} exchange holds messages")))?;
+    page(&call, holding, Shelf::Delayed).await
+}

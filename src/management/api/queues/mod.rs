@@ -1,0 +1,153 @@
+//! Queues.
+
+mod settings;
+
+use std::sync::Arc;
+
+use super::{consumers, exchanges};
+use crate::broker::Request;
+use crate::broker::report::Depth;
+use crate::catalog::{Catalog, Definition, Destination, NODE, Queue, Right};
+use crate::management::call::Call;
+use crate::management::definitions::{read, write};
+use crate::management::error::{Reply, Result, done};
+use crate::management::fields::Fields;
+use crate::management::latency::{self, Summary};
+use crate::management::listing::Listing;
+use crate::management::rates::{Activity, Subject};
+
+struct Row {
+    place: Destination,
+    definition: Arc<Queue>,
+    figures: Option<Box<Figures>>,
+}
+
+struct Figures {
+    depth: Depth,
+    activity: Activity,
+    wait: Option<Summary>,
+    ack: Option<Summary>,
+}
+
+impl Figures {
+    fn write(&self, out: &mut Fields<'_>) {
+        let depth = &self.depth;
+        self.activity.write_depths(out);
+        self.activity.write_stats(out);
+        out.put("consumers", depth.consumers).put("memory", depth.memory).put("messages_delayed", depth.delayed.count);
+        out.put("message_bytes", depth.all().body_bytes).put("message_bytes_ready", depth.ready.body_bytes);
+        out.put("message_bytes_unacknowledged", depth.unacked.body_bytes);
+        out.nest("latency", |out| {
+            out.put("wait", &self.wait).put("ack", &self.ack).put("oldest_age", depth.oldest_age.map(latency::micros));
+        });
+    }
+}
+
+impl Row {
+    fn write(&self, catalog: &Catalog, out: &mut Fields<'_>) {
+        let queue = &self.definition;
+        write::queue(queue, out);
+        out.put("type", queue.kind.name()).put("exclusive", queue.owner.is_some());
+        out.put("node", NODE).put("reactor", queue.reactor).put("state", "running");
+        if let Some(vhost) = catalog.vhost_named(&queue.vhost) {
+            settings::write_policies(vhost, queue, out);
+        }
+        if let Some(figures) = &self.figures {
+            figures.write(out);
+        }
+    }
+}
+
+async fn measure(
+    call: &Call,
+    rows: &mut [Row],
+    summarise: fn(&hdrhistogram::Histogram<u64>) -> Option<Summary>,
+) -> Result<()> {
+    let (node, places) = (&call.node, rows.iter().map(|row| row.place).collect::<Vec<_>>());
+    let measuring = node.reactors.queues(&places, |position, report| {
+        let subject = Subject::Queue(places[position].key);
+        rows[position].figures = Some(Box::new(Figures {
+            depth: report.depth,
+            activity: Activity::observe(&mut node.rates(), subject, node.clock.now(), &report.depth, &report.traffic),
+            wait: report.waits.as_ref().and_then(summarise),
+            ack: report.acks.as_ref().and_then(summarise),
+        }));
+    });
+    measuring.await
+}
+
+/// The queue in the path.
+pub fn find(call: &Call) -> Result<(Destination, Arc<Queue>)> {
+    let (catalog, name) = (call.node.catalog(), call.part("queue"));
+    let (_, vhost) = call.vhost(&catalog)?;
+    let found =
+        vhost.queues.get(&name).and_then(|place| Some((*place, catalog.queues.get(place.key)?.definition.clone())));
+    Ok(found.ok_or_else(|| vhost.definition.missing("queue", &name))?)
+}
+
+/// The queue in the path, if the user has a right to it and it is not some connection's own.
+pub fn find_usable(call: &Call, right: Right) -> Result<Destination> {
+    call.guarded(|guard| guard.queue(right, &call.part("queue")))?;
+    let (place, queue) = find(call)?;
+    queue.check_owner(None)?;
+    Ok(place)
+}
+
+pub async fn list(call: Call) -> Reply {
+    let mut listing = {
+        let catalog = call.node.catalog();
+        let places = call.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.queues.values().copied());
+        let row = |place: Destination| {
+            Some(Row { place, definition: catalog.queues.get(place.key)?.definition.clone(), figures: None })
+        };
+        Listing::new(&call, places.filter_map(row).collect(), |row| [&row.definition.name])?
+    };
+    listing.arrange_if_by_name(|row, out| write::queue(&row.definition, out))?;
+    measure(&call, &mut listing.rows, latency::summary).await?;
+    let catalog = call.node.catalog();
+    listing.reply(|row, out| row.write(&catalog, out))
+}
+
+pub async fn show(call: Call) -> Reply {
+    let (place, definition) = find(&call)?;
+    let mut rows = [Row { place, definition, figures: None }];
+    measure(&call, &mut rows, latency::distribution).await?;
+    let [row] = rows;
+    let has_consumers = row.figures.as_ref().is_some_and(|figures| figures.depth.consumers > 0);
+    let consumers = if has_consumers { consumers::rows(&call, |it| it.queue == place).await? } else { Vec::new() };
+    let catalog = call.node.catalog();
+    let (_, vhost) = call.vhost(&catalog)?;
+    call.show(|out| {
+        row.write(&catalog, out);
+        out.nest("settings", |out| settings::write_settings(&vhost.settings(&row.definition), out));
+        out.with("consumer_details", || {
+            consumers.iter().map(|it| Fields::all(|out| it.write(out))).collect::<Vec<_>>()
+        });
+    })
+}
+
+pub async fn declare(call: Call) -> Reply {
+    let queue = read::queue(&call.vhost(&call.node.catalog())?.1.definition, call.part("queue"), &call.input()?)?;
+    call.guarded(|guard| guard.declare_queue(&queue))?;
+    if find(&call).is_err() {
+        if queue.name.starts_with(b"amq.") {
+            return Err(exchanges::reserved("queue", &queue.name));
+        }
+        // The name of a sharded exchange stands for its shards, which exist already.
+        if call.guarded(|guard| Ok(guard.vhost.shards(&queue.name).next().is_some()))? {
+            return done();
+        }
+    }
+    call.put(Definition::Queue(queue.into())).await
+}
+
+pub async fn delete(call: Call) -> Reply {
+    let [if_unused, if_empty] =
+        ["if-unused", "if-empty"].map(|key| call.query.flag(key).map(Option::unwrap_or_default));
+    let request = Request::Delete { if_unused: if_unused?, if_empty: if_empty? };
+    call.node.reactors.ask(find_usable(&call, Right::Configure)?, request).await.and_then(|_| done())
+}
+
+pub async fn purge(call: Call) -> Reply {
+    call.node.reactors.ask(find_usable(&call, Right::Read)?, Request::Purge).await.and_then(|_| done())
+}

@@ -1,0 +1,103 @@
+//! One request whose user has been let in, as its handler sees it.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+
+use super::error::{Error, Reply, Result, done, ok};
+use super::fields::Fields;
+use super::input::Input;
+use super::login::Role;
+use super::node::Node;
+use crate::amqp::{Exception, Name};
+use crate::catalog::{Catalog, Command, Definition, Guard, User, VhostRecord};
+use crate::collections::Key;
+
+pub struct Call {
+    pub node: Arc<Node>,
+    pub user: Arc<User>,
+    /// The variable parts of the path, under their names in the route.
+    pub parts: Vec<(&'static str, Name)>,
+    pub query: Input,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Call {
+    /// A part that only some of a handler's routes have.
+    pub fn optional(&self, name: &str) -> Option<&Name> {
+        self.parts.iter().find(|(own, _)| *own == name).map(|(_, part)| part)
+    }
+
+    pub fn part(&self, name: &str) -> Name {
+        self.optional(name).cloned().unwrap_or_default()
+    }
+
+    /// A part that names an exchange.
+    pub fn exchange(&self, name: &str) -> Name {
+        self.optional(name).filter(|name| &***name != b"amq.default").cloned().unwrap_or_default()
+    }
+
+    pub fn input(&self) -> Result<Input> {
+        Input::parse(&self.body)
+    }
+
+    pub fn columns(&self) -> Vec<&str> {
+        let columns = self.query.get("columns").and_then(|columns| columns.as_str()).unwrap_or_default();
+        columns.split(',').map(str::trim).filter(|column| !column.is_empty()).collect()
+    }
+
+    /// Answers with one object.
+    pub fn show(&self, write: impl FnOnce(&mut Fields<'_>)) -> Reply {
+        ok(Fields::only(&self.columns(), write))
+    }
+
+    pub fn is(&self, role: Role) -> bool {
+        role.is_held_by(&self.user)
+    }
+
+    /// The vhost in the path.
+    pub fn vhost<'a>(&self, catalog: &'a Catalog) -> Result<(Key, &'a VhostRecord)> {
+        let name = self.part("vhost");
+        let found = catalog.vhost_keys.get(&name).and_then(|key| Some((*key, catalog.vhost(*key)?)));
+        found.ok_or_else(|| Error::missing(format!("vhost '{name}'")))
+    }
+
+    /// The vhost in the path or, without one, all that the user may see, in the order of their names.
+    pub fn vhosts<'a>(&self, catalog: &'a Catalog) -> Vec<(Key, &'a VhostRecord)> {
+        if self.optional("vhost").is_some() {
+            return self.vhost(catalog).into_iter().collect();
+        }
+        let sees_all = self.is(Role::Monitoring);
+        let all = catalog.vhost_keys.values().filter_map(|key| Some((*key, catalog.vhost(*key)?)));
+        all.filter(|(_, vhost)| sees_all || vhost.permissions.contains_key(&self.user.name)).collect()
+    }
+
+    /// The user in the path.
+    pub fn named_user(&self) -> Result<Arc<User>> {
+        let name = self.part("user");
+        self.node.catalog().users.get(&name).cloned().ok_or_else(|| Error::missing(format!("user '{name}'")))
+    }
+
+    /// Runs `check` with the user's permissions in the path's vhost.
+    pub fn guarded<T>(&self, check: impl FnOnce(Guard<'_>) -> std::result::Result<T, Exception>) -> Result<T> {
+        let catalog = self.node.catalog();
+        Ok(check(Guard { catalog: &catalog, vhost: self.vhost(&catalog)?.1, user: &self.user.name })?)
+    }
+
+    /// Answers 201 if the commands defined something new, and otherwise 204.
+    pub async fn run(&self, commands: Vec<Command>) -> Reply {
+        let is_new = self.node.define(commands).await?.map_err(|refusal| refusal.error)?;
+        if is_new { Ok(StatusCode::CREATED.into_response()) } else { done() }
+    }
+
+    pub async fn put(&self, definition: Definition) -> Reply {
+        self.run(vec![Command::Put(definition)]).await
+    }
+
+    pub async fn delete(&self, definition: Definition) -> Reply {
+        self.run(vec![Command::Delete(definition)]).await
+    }
+}

@@ -1,0 +1,69 @@
+//! Writes a definitions file that RabbitMQ can read too.
+
+use serde_json::{Value, json};
+
+use super::import::{is_built_in, is_shard};
+use super::write;
+use crate::amqp::Name;
+use crate::catalog::{Binding, Catalog, Queue, VhostRecord};
+use crate::management::call::Call;
+use crate::management::error::{Reply, ok};
+use crate::management::fields::Fields;
+use crate::management::node::{PRODUCT, RABBITMQ_VERSION, VERSION};
+
+fn entries<T>(items: impl Iterator<Item = T>, write: impl Fn(&T, &mut Fields<'_>)) -> Value {
+    items.map(|item| Fields::all(|out| write(&item, out))).collect()
+}
+
+fn is_exported(queue: &Queue) -> bool {
+    queue.owner.is_none() && !is_shard(&queue.name)
+}
+
+/// The type is spelt out, since the default where the file is loaded may be another.
+fn queue(queue: &Queue) -> Value {
+    let mut entry = Fields::all(|out| write::queue(queue, out));
+    entry["arguments"]["x-queue-type"] = queue.kind.name().into();
+    entry
+}
+
+fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
+    let each = || vhosts.iter().copied();
+    let exchanges = || each().flat_map(|vhost| vhost.exchanges.values()).filter_map(|key| catalog.exchange(*key));
+    let queues = each().flat_map(|vhost| vhost.queues.values()).filter_map(|queue| catalog.queues.get(queue.key));
+    let leads_to_exported = |it: &Binding| {
+        it.to_exchange || catalog.queue_named(&it.vhost, &it.destination).is_some_and(|it| is_exported(&it.definition))
+    };
+    let policies = each().flat_map(|vhost| vhost.policies.values()).filter(|policy| !policy.is_operator);
+    let declared = exchanges().map(|it| &it.definition).filter(|it| !is_built_in(&it.name));
+    let bindings = exchanges().flat_map(|it| &it.outgoing).filter(|it| leads_to_exported(it));
+    Value::from_iter([
+        ("parameters", entries(each().flat_map(|vhost| write::parameters(vhost, catalog)), write::parameter)),
+        ("policies", entries(policies, |it, out| write::policy(it, out))),
+        ("queues", queues.map(|it| &*it.definition).filter(|it| is_exported(it)).map(queue).collect()),
+        ("exchanges", entries(declared, |it, out| write::exchange(it, out))),
+        ("bindings", entries(bindings, |it, out| write::binding(it, out))),
+    ])
+}
+
+pub async fn export(call: Call) -> Reply {
+    let catalog = call.node.catalog();
+    let vhosts: Vec<_> = call.vhosts(&catalog).into_iter().map(|(_, vhost)| vhost).collect();
+    let mut file = topology(&vhosts, &catalog);
+    if call.optional("vhost").is_some() {
+        let lists = file.as_object_mut().into_iter().flat_map(|file| file.values_mut()).filter_map(Value::as_array_mut);
+        lists.flatten().filter_map(Value::as_object_mut).for_each(|entry| drop(entry.remove("vhost")));
+    } else {
+        let permissions = vhosts.iter().flat_map(|vhost| vhost.permissions.values());
+        let for_topics = vhosts.iter().flat_map(|vhost| vhost.topic_permissions.values()).flat_map(|it| it.values());
+        file["users"] = entries(catalog.users.values(), |it, out| write::user(it, out));
+        file["vhosts"] = entries(vhosts.iter(), |it, out| write::vhost(&it.definition, out));
+        file["permissions"] = entries(permissions, |it, out| write::permission(it, out));
+        file["topic_permissions"] = entries(for_topics, |it, out| write::topic_permission(it, out));
+        file["global_parameters"] = entries(write::stored_parameters(&Name::default(), &catalog), write::parameter);
+    }
+    let versions = [("rabbit_version", RABBITMQ_VERSION), ("rabbitmq_version", RABBITMQ_VERSION)];
+    for (key, value) in versions.into_iter().chain([("product_name", PRODUCT), ("product_version", VERSION)]) {
+        file[key] = json!(value);
+    }
+    ok(file)
+}

@@ -1,0 +1,61 @@
+//! Definitions as JSON: one at a time for the API's routes, and all at once in RabbitMQ's file format.
+
+mod export;
+mod import;
+pub(super) mod read;
+pub(super) mod write;
+
+use axum::http::header::CONTENT_TYPE;
+use memchr::memmem;
+
+pub(super) use self::export::export;
+use self::import::Import;
+use super::call::Call;
+use super::error::{Error, Reply, Result, done};
+use crate::catalog::{Catalog, Command, Refusal};
+
+/// The commands that add a definitions file to a catalog, and the entry of the file that each comes from.
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub commands: Vec<Command>,
+    pub entries: Entries,
+}
+
+#[derive(Debug, Default)]
+pub struct Entries(Vec<String>);
+
+impl Entries {
+    /// Says which entry the registry refused, and why.
+    pub fn explain(&self, refusal: &Refusal) -> String {
+        format!("{}: {}", self.0.get(refusal.command).map_or("the file", |entry| entry), refusal.error.reason)
+    }
+}
+
+/// Reads a whole definitions file. An error names the entry.
+pub fn plan(json: &[u8], catalog: &Catalog) -> std::result::Result<Plan, String> {
+    Import::plan(json, catalog, None).map_err(|error| error.reason)
+}
+
+/// The body, or the part named `file` if it is an upload from a form.
+fn document(call: &Call) -> Result<&[u8]> {
+    let kind = call.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+    let Some((_, boundary)) = kind.strip_prefix("multipart/form-data").and_then(|it| it.split_once("boundary=")) else {
+        return Ok(&call.body);
+    };
+    let boundary = format!("--{}", boundary.split(';').next().unwrap_or_default().trim_matches('"'));
+    let starts: Vec<_> = memmem::find_iter(&call.body, &boundary).collect();
+    let file = starts.windows(2).map(|ends| &call.body[ends[0]..ends[1]]).find_map(|part| {
+        let (headers, content) = part.split_at(memmem::find(part, b"\r\n\r\n")?);
+        memmem::find(headers, b" name=\"file\"").map(|_| content.trim_ascii())
+    });
+    file.ok_or_else(|| Error::bad("the form has no part named 'file'"))
+}
+
+pub(super) async fn import(call: Call) -> Reply {
+    let Plan { commands, entries } = Import::plan(document(&call)?, &call.node.catalog(), call.optional("vhost"))?;
+    if let Err(refusal) = call.node.define(commands).await? {
+        let status = Error::from(refusal.error.clone()).never_missing().status;
+        return Err(Error::new(status, entries.explain(&refusal)));
+    }
+    done()
+}

@@ -1,0 +1,181 @@
+//! From JSON to one definition. Its name comes from the caller: from the path, or from the entry of a file.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use super::write::hashing_name;
+use crate::amqp::{Name, OwnedTable, Value};
+use crate::catalog::{
+    ApplyTo, Binding, Catalog, Exchange, Flags, Hashing, Password, Pattern, Permission, Policy, Queue, TopicPermission,
+    User, Vhost,
+};
+use crate::management::error::{Error, Result};
+use crate::management::input::{Input, required};
+use crate::management::json::to_table;
+use crate::queue::QueueType;
+
+/// The limits of a vhost or a user, under their names.
+pub trait Limited {
+    fn limits_mut(&mut self) -> [(&'static str, &mut Option<u64>); 2];
+
+    fn set_limit(&mut self, name: &str, value: Option<u64>) -> Result<()> {
+        let limits = self.limits_mut();
+        let unknown = Error::bad(format!("no limit is named '{name}': expected {} or {}", limits[0].0, limits[1].0));
+        *limits.into_iter().find(|(own, _)| *own == name).ok_or(unknown)?.1 = value;
+        Ok(())
+    }
+
+    fn set_limits(&mut self, limits: &Input) -> Result<()> {
+        limits.0.keys().try_for_each(|name| self.set_limit(name, limits.limit(name)?))
+    }
+}
+
+impl Limited for Vhost {
+    fn limits_mut(&mut self) -> [(&'static str, &mut Option<u64>); 2] {
+        [("max-connections", &mut self.max_connections), ("max-queues", &mut self.max_queues)]
+    }
+}
+
+impl Limited for User {
+    fn limits_mut(&mut self) -> [(&'static str, &mut Option<u64>); 2] {
+        [("max-connections", &mut self.max_connections), ("max-channels", &mut self.max_channels)]
+    }
+}
+
+pub fn not_empty(name: Name) -> Result<Name> {
+    Some(name).filter(|name| !name.is_empty()).ok_or_else(|| Error::bad("the name is empty"))
+}
+
+/// What the input leaves out stays as it is.
+pub fn vhost(name: Name, input: &Input, catalog: &Catalog) -> Result<Vhost> {
+    let current = catalog.vhost_named(&name).map(|vhost| Vhost::clone(&vhost.definition));
+    let mut vhost = Vhost { name: not_empty(name)?, ..current.unwrap_or_default() };
+    for input in input.object("metadata")?.iter().chain([input]) {
+        vhost.description = input.text("description")?.map_or(vhost.description, Into::into);
+        vhost.tags = input.words("tags")?.unwrap_or(vhost.tags);
+        vhost.default_queue_type = match input.text("default_queue_type")?.or(input.text("defaultqueuetype")?) {
+            None | Some("" | "undefined") => vhost.default_queue_type,
+            Some("classic") => Some(QueueType::Classic),
+            Some("quorum") => Some(QueueType::Quorum),
+            Some(other) => {
+                return Err(Error::bad(format!("'default_queue_type' must be classic or quorum, got '{other}'")));
+            }
+        };
+    }
+    if input.flag("tracing")? == Some(true) {
+        return Err(Error::bad("'tracing' is not supported"));
+    }
+    Ok(vhost)
+}
+
+fn password(input: &Input) -> Result<Option<Password>> {
+    let hashing = input.text("hashing_algorithm")?.map_or(Ok(Hashing::Sha256), |name| {
+        let known = [Hashing::Sha256, Hashing::Sha512].into_iter().find(|it| hashing_name(*it) == name);
+        known.ok_or_else(|| Error::bad(format!("'hashing_algorithm' must be of SHA-256 or SHA-512, got '{name}'")))
+    })?;
+    let (password, hash) = (input.text("password")?, input.text("password_hash")?);
+    // Typed clients send the one that they do not mean as an empty string.
+    match (password.filter(|it| !it.is_empty()), hash.unwrap_or_default()) {
+        (None, "") if password.or(hash).is_none() => Ok(None),
+        (Some(password), "") => {
+            let salt = getrandom::u32().map_err(Error::internal)?.to_be_bytes();
+            Ok(Some(Password::new(hashing, salt, password.as_bytes())))
+        }
+        (None, hash) => {
+            let salted_hash = BASE64.decode(hash).map_err(|_| Error::bad("'password_hash' is not base64"))?;
+            Ok(Some(Password { hashing, salted_hash }))
+        }
+        (Some(_), _) => Err(Error::bad("give 'password' or 'password_hash', not both")),
+    }
+}
+
+/// What the input leaves out stays as it is. A new user without a password can log in with a certificate only.
+pub fn user(name: Name, input: &Input, catalog: &Catalog) -> Result<User> {
+    let current = catalog.users.get(&name).map(|user| User::clone(user));
+    let mut user = User { name: not_empty(name)?, ..current.unwrap_or_default() };
+    user.password = password(input)?.unwrap_or(user.password);
+    user.tags = input.words("tags")?.unwrap_or(user.tags);
+    user.set_limits(&input.object("limits")?.unwrap_or_default())?;
+    Ok(user)
+}
+
+fn pattern(
+    input: &Input,
+    key: &str,
+    compile: impl Fn(&str) -> std::result::Result<Pattern, String>,
+) -> Result<Pattern> {
+    compile(input.required_text(key)?).map_err(|cause| Error::bad(format!("'{key}': {cause}")))
+}
+
+pub fn permission(vhost: Name, user: Name, input: &Input) -> Result<Permission> {
+    let [configure, write, read] = ["configure", "write", "read"].map(|key| pattern(input, key, Pattern::new));
+    Ok(Permission { vhost, user, configure: configure?, write: write?, read: read? })
+}
+
+pub fn topic_permission(vhost: Name, user: Name, input: &Input) -> Result<TopicPermission> {
+    let [write, read] = ["write", "read"].map(|key| pattern(input, key, |it| Pattern::for_topic(it, &vhost, &user)));
+    Ok(TopicPermission { vhost, user, exchange: input.required_name("exchange")?, write: write?, read: read? })
+}
+
+pub fn policy(vhost: Name, name: Name, is_operator: bool, input: &Input) -> Result<Policy> {
+    let apply_to = input.text("apply-to")?.unwrap_or("all");
+    let apply_to = ApplyTo::parse(apply_to.as_bytes()).ok_or_else(|| {
+        Error::bad(format!(
+            "'apply-to' must be one of {}, got '{apply_to}'",
+            ApplyTo::ALL.map(ApplyTo::name).join(", ")
+        ))
+    })?;
+    required("definition", input.get("definition"))?;
+    Ok(Policy {
+        vhost,
+        name: not_empty(name)?,
+        is_operator,
+        pattern: pattern(input, "pattern", Pattern::new)?,
+        apply_to,
+        priority: input.integer("priority")?.unwrap_or(0),
+        definition: input.table("definition")?,
+    })
+}
+
+fn flags(input: &Input) -> Result<Flags> {
+    let (durable, auto_delete) = (input.flag("durable")?.unwrap_or(true), input.flag("auto_delete")?.unwrap_or(false));
+    Ok(Flags { durable, auto_delete, internal: false })
+}
+
+pub fn exchange(vhost: &Name, name: &[u8], input: &Input) -> Result<Exchange> {
+    let flags = Flags { internal: input.flag("internal")?.unwrap_or(false), ..flags(input)? };
+    Ok(Exchange::new(vhost, name, input.required_text("type")?.as_bytes(), flags, input.table("arguments")?.view())?)
+}
+
+pub fn queue(vhost: &Vhost, name: Name, input: &Input) -> Result<Queue> {
+    if input.flag("exclusive")? == Some(true) {
+        return Err(Error::bad("only a connection can declare an exclusive queue"));
+    }
+    let mut arguments = input.object("arguments")?.unwrap_or_default().0;
+    if let Some(kind) = input.text("type")?.filter(|kind| !kind.is_empty()) {
+        arguments.entry("x-queue-type").or_insert(kind.into());
+    }
+    Ok(Queue::new(vhost, not_empty(name)?, flags(input)?, None, to_table(&arguments)?.view())?)
+}
+
+/// The bindings with the same ends as this one, from its key on.
+pub fn parallel<'a>(like: &Binding, catalog: &'a Catalog) -> impl Iterator<Item = &'a Arc<Binding>> + use<'a> {
+    let first = Binding { arguments: OwnedTable::default(), ..like.clone() };
+    let later = catalog.exchange_named(&like.vhost, &like.source).map(|it| it.outgoing.range::<Binding, _>(&first..));
+    later
+        .into_iter()
+        .flatten()
+        .take_while(move |it| (it.to_exchange, &it.destination) == (first.to_exchange, &first.destination))
+}
+
+/// Completes `ends` with a key and arguments. JSON has no integer widths, so an existing binding that differs only in
+/// those is the same binding.
+pub fn binding(ends: Binding, input: &Input, catalog: &Catalog) -> Result<Arc<Binding>> {
+    let binding =
+        Binding { key: input.name("routing_key")?.unwrap_or_default(), arguments: input.table("arguments")?, ..ends };
+    let mut with_same_key = parallel(&binding, catalog).take_while(|it| it.key == binding.key);
+    let current = with_same_key.find(|it| Value::Table(it.arguments.view()) == Value::Table(binding.arguments.view()));
+    Ok(current.cloned().unwrap_or_else(|| Arc::new(binding.clone())))
+}

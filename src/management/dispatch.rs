@@ -1,0 +1,123 @@
+//! From a request to its handler: the route, the login, the role and the vhost are checked here, before the body is read.
+//!
+//! Paths are matched here and not by axum, since a name may be empty or not be UTF-8.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::body::{Body, Bytes};
+use axum::extract::{Query, Request, State};
+use axum::http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use percent_encoding::percent_decode_str;
+
+use super::call::Call;
+use super::error::{Error, Reply, Result};
+use super::input::Input;
+use super::json::short;
+use super::login::{self, Role};
+use super::node::Node;
+use super::routes::{ROUTES, Route};
+use super::serve::Client;
+use crate::amqp::Name;
+
+const LOGIN_MAX: usize = 16 << 10;
+const BODY_MAX: usize = 16 << 20;
+const DEFINITIONS_MAX: usize = 128 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(120);
+
+type Parts = Vec<(&'static str, Name)>;
+
+fn match_path(route: &Route, path: &str) -> Option<Parts> {
+    let (mut segments, mut parts) = (path.split('/'), Vec::new());
+    for expected in route.path.split('/') {
+        let segment = segments.next()?;
+        match expected.strip_prefix(':') {
+            Some(name) => parts.push((name, Name::from(&*percent_decode_str(segment).collect::<Vec<_>>()))),
+            None if expected == segment => {}
+            None => return None,
+        }
+    }
+    segments.next().is_none().then_some(parts)
+}
+
+fn find_route(method: &Method, path: &str) -> Result<(&'static Route, Parts)> {
+    let method = if method == Method::HEAD { "GET" } else { method.as_str() };
+    let mut matching = ROUTES.iter().filter_map(|route| Some((route, match_path(route, path)?))).peekable();
+    matching.peek().ok_or_else(|| Error::missing("such route"))?;
+    let not_allowed = || Error::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"));
+    matching.find(|(route, _)| route.method == method).ok_or_else(not_allowed)
+}
+
+/// Monitoring users get into every vhost, but the handlers that change or read messages also ask for a permission.
+fn check_vhost(call: &Call, route: &Route) -> Result<()> {
+    let Some(name) = call.optional("vhost") else { return Ok(()) };
+    let catalog = call.node.catalog();
+    let is_member = catalog.vhost_named(name).is_some_and(|vhost| vhost.permissions.contains_key(&call.user.name));
+    let outsider = if route.role == Role::Policymaker { Role::Administrator } else { Role::Monitoring };
+    if !is_member && !call.is(outsider) {
+        return Err(Error::refused(format!("access to vhost '{name}' refused for user '{}'", call.user.name)));
+    }
+    call.vhost(&catalog).map(drop)
+}
+
+async fn read(body: Body, limit: usize) -> Result<Bytes> {
+    let body = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, limit)).await;
+    let body = body.map_err(|_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"))?;
+    body.map_err(|_| Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body broke off or has over {limit} bytes")))
+}
+
+async fn answer(node: Arc<Node>, client: Client, request: Request) -> Reply {
+    let (request, body) = request.into_parts();
+    let path = request.uri.path().strip_prefix("/api/").unwrap_or_default();
+    let path = path.strip_suffix('/').unwrap_or(path);
+    if !request.method.is_safe() {
+        login::check_same_site(&request.headers)?;
+    }
+    node.catch_up();
+    match (&request.method, path) {
+        (&Method::POST, "login") => return login::log_in(&node, &Input::parse(&read(body, LOGIN_MAX).await?)?, client),
+        (&Method::POST, "logout") => return login::log_out(&node, &request.headers, client),
+        _ => {}
+    }
+    let user = login::identify(&node, &request.headers, client)?;
+    let (route, parts) = find_route(&request.method, path)?;
+    route.role.check(&user)?;
+    // A binding's properties key is longer than its routing key.
+    parts.iter().filter(|(name, _)| *name != "key").try_for_each(|(_, part)| short("a name", part).map(drop))?;
+    let Query(query) = Query::try_from_uri(&request.uri).map_err(Error::bad)?;
+    let mut call =
+        Call { node: node.clone(), user, parts, query: Input(query), headers: request.headers, body: Bytes::new() };
+    check_vhost(&call, route)?;
+    call.body = read(body, if route.path.starts_with("definitions") { DEFINITIONS_MAX } else { BODY_MAX }).await?;
+
+    // A task of its own runs to the end even if the client goes, so nothing is left half done.
+    let handling = tokio::spawn(async move {
+        let is_edit = route.role == Role::Administrator && route.method != "GET";
+        let _turn = if is_edit { Some(node.editing.lock().await) } else { None };
+        (route.handler)(call).await
+    });
+    handling.await.map_err(Error::internal)?
+}
+
+/// Adds what every answer carries. A page shows its own login form, so the browser is not to ask.
+pub fn finish(reply: Reply, is_from_page: bool) -> Response {
+    let mut response = reply.into_response();
+    if response.status() == StatusCode::UNAUTHORIZED && !is_from_page {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Leveret\""));
+    }
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+pub async fn dispatch(
+    State(node): State<Arc<Node>>,
+    Extension(client): Extension<Client>,
+    request: Request,
+) -> Response {
+    let is_from_page = login::is_from_page(request.headers());
+    finish(answer(node, client, request).await, is_from_page)
+}

@@ -1,0 +1,77 @@
+//! Errors as HTTP clients see them: a status, and `{"error", "reason"}`.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::amqp::{Exception, ReplyCode};
+
+pub type Result<T> = std::result::Result<T, Error>;
+pub type Reply = Result<Response>;
+
+#[derive(Debug)]
+pub struct Error {
+    pub status: StatusCode,
+    pub reason: String,
+}
+
+impl Error {
+    pub fn new(status: StatusCode, reason: impl Display) -> Self {
+        Self { status, reason: reason.to_string() }
+    }
+
+    pub fn bad(reason: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    /// RabbitMQ's clients expect 401 for a missing right too.
+    pub fn refused(reason: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, reason)
+    }
+
+    /// `object` reads well after "no".
+    pub fn missing(object: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, format!("no {object}"))
+    }
+
+    pub fn internal(reason: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, reason)
+    }
+
+    /// For a request that names a missing object where the object is not what it asks for.
+    pub fn never_missing(self) -> Self {
+        if self.status == StatusCode::NOT_FOUND { Self::bad(self.reason) } else { self }
+    }
+}
+
+impl From<Exception> for Error {
+    fn from(Exception { code, reason }: Exception) -> Self {
+        match code {
+            ReplyCode::NotFound | ReplyCode::ConnectionForced => Self::new(StatusCode::NOT_FOUND, reason),
+            ReplyCode::AccessRefused => Self::refused(reason),
+            ReplyCode::InternalError => Self::internal(reason),
+            _ => Self::bad(reason),
+        }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let error = match self.status {
+            StatusCode::UNAUTHORIZED => "not_authorized".into(),
+            status => status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_"),
+        };
+        (self.status, Json(json!({"error": error, "reason": self.reason}))).into_response()
+    }
+}
+
+pub fn ok(body: impl serde::Serialize) -> Reply {
+    Ok(Json(body).into_response())
+}
+
+pub fn done() -> Reply {
+    Ok(StatusCode::NO_CONTENT.into_response())
+}

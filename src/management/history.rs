@@ -1,0 +1,151 @@
+//! The last ten minutes, a sample a second, for charts. Nothing is sampled while nobody watches.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::call::Call;
+use super::error::{Reply, Result, ok};
+use super::latency::{Summary, summary, timestamp};
+use super::login::Role;
+use super::node::Node;
+use super::rates::{Activity, Subject};
+use crate::broker::meters::Event;
+use crate::broker::report::{ReactorReport, Totals};
+use crate::collections::Key;
+use crate::time::Time;
+
+const SPAN: Duration = Duration::from_secs(600);
+const RATES: [(&str, &[Event]); 6] = [
+    ("publish", &[Event::Published]),
+    ("confirm", &[Event::Confirmed]),
+    ("deliver_get", &[Event::Delivered, Event::DeliveredNoAck, Event::Got, Event::GotNoAck]),
+    ("ack", &[Event::Acknowledged]),
+    ("redeliver", &[Event::Redelivered]),
+    ("unroutable", &[Event::DroppedUnroutable, Event::ReturnedUnroutable]),
+];
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct VhostSample {
+    ready: u64,
+    unacked: u64,
+    /// What each of [`RATES`] counted since the sample before.
+    events: [u64; RATES.len()],
+}
+
+#[derive(Serialize)]
+struct ReactorSample {
+    busy: f64,
+    turn: Option<Summary>,
+    socket_to_socket: Option<Summary>,
+    sync: Option<Summary>,
+}
+
+struct Sample {
+    time: Time,
+    length: Duration,
+    /// Without those that are empty and idle.
+    vhosts: Vec<(Key, VhostSample)>,
+    reactors: Vec<ReactorSample>,
+}
+
+struct Reading {
+    time: Time,
+    vhosts: BTreeMap<Key, Totals>,
+    reactors: Vec<ReactorReport>,
+}
+
+#[derive(Default)]
+pub struct History {
+    watched_until: Time,
+    last: Option<Reading>,
+    samples: VecDeque<Sample>,
+}
+
+impl History {
+    pub fn watch(&mut self, now: Time) {
+        self.watched_until = now + SPAN;
+    }
+
+    /// Lets go of what is too old. Returns whether another sample is wanted.
+    fn review(&mut self, now: Time) -> bool {
+        while self.samples.pop_front_if(|sample| now - sample.time > SPAN).is_some() {}
+        self.last.take_if(|_| now >= self.watched_until);
+        now < self.watched_until
+    }
+
+    fn record(&mut self, reading: Reading) {
+        self.samples.extend(self.last.as_ref().map(|last| Sample::between(last, &reading)));
+        self.last = Some(reading);
+    }
+}
+
+fn gained(before: &Histogram<u64>, after: &Histogram<u64>) -> Option<Summary> {
+    let mut gained = after.clone();
+    gained.subtract(before).ok().and_then(|()| summary(&gained))
+}
+
+impl Sample {
+    fn between(before: &Reading, after: &Reading) -> Self {
+        let length = after.time - before.time;
+        let vhosts = after.vhosts.iter().map(|(key, Totals { depth, traffic, .. })| {
+            let earlier = before.vhosts.get(key).map(|totals| totals.traffic).unwrap_or_default();
+            let events =
+                RATES.map(|(_, events)| events.iter().map(|it| traffic[*it].saturating_sub(earlier[*it])).sum());
+            (*key, VhostSample { ready: depth.ready.count, unacked: depth.unacked.count, events })
+        });
+        let reactors = before.reactors.iter().zip(&after.reactors).map(|(before, after)| ReactorSample {
+            busy: after.busy.saturating_sub(before.busy).div_duration_f64(length).min(1.0),
+            turn: gained(&before.turns, &after.turns),
+            socket_to_socket: gained(&before.socket_to_socket, &after.socket_to_socket),
+            sync: gained(&before.syncs, &after.syncs),
+        });
+        let vhosts = vhosts.filter(|(_, sample)| *sample != VhostSample::default()).collect();
+        Self { time: after.time, length, vhosts, reactors: reactors.collect() }
+    }
+
+    fn describe(&self, vhosts: &BTreeSet<Key>, with_reactors: bool) -> Value {
+        let shown = || self.vhosts.iter().filter(|(key, _)| vhosts.contains(key)).map(|(_, sample)| sample);
+        let rates = RATES.iter().enumerate().map(|(index, (name, _))| {
+            let rate = shown().map(|sample| sample.events[index]).sum::<u64>() as f64 / self.length.as_secs_f64();
+            (name.to_string(), json!((rate * 10.0).round() / 10.0))
+        });
+        let mut described = json!({
+            "timestamp": timestamp(self.time),
+            "messages_ready": shown().map(|sample| sample.ready).sum::<u64>(),
+            "messages_unacknowledged": shown().map(|sample| sample.unacked).sum::<u64>(),
+            "rates": rates.collect::<Map<_, _>>(),
+        });
+        if with_reactors {
+            described["reactors"] = json!(self.reactors);
+        }
+        described
+    }
+}
+
+/// Takes a sample, if somebody watches.
+pub async fn sample(node: &Node) -> Result<()> {
+    let time = node.clock.now();
+    if !node.history().review(time) {
+        return Ok(());
+    }
+    let (reactors, vhosts) = (node.reactors.reports().await?, node.reactors.totals().await?);
+    // So that the overview's rates are recent when the watcher comes back to it.
+    for (key, totals) in &vhosts {
+        Activity::observe(&mut node.rates(), Subject::Vhost(*key), time, &totals.depth, &totals.traffic);
+    }
+    node.history().record(Reading { time, vhosts, reactors });
+    Ok(())
+}
+
+pub async fn list(call: Call) -> Reply {
+    let since = call.query.integer("since")?.unwrap_or(0);
+    let vhosts = call.vhosts(&call.node.catalog()).into_iter().map(|(key, _)| key).collect();
+    let mut history = call.node.history();
+    history.watch(call.node.clock.now());
+    let samples = history.samples.iter().filter(|sample| timestamp(sample.time) > since);
+    ok(samples.map(|sample| sample.describe(&vhosts, call.is(Role::Monitoring))).collect::<Vec<_>>())
+}

@@ -1,0 +1,139 @@
+//! Filtering, sorting and paging, the same for every list.
+
+use std::cmp::Ordering;
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use super::error::{Error, Reply, Result};
+use super::fields::Fields;
+use crate::amqp::text;
+use crate::catalog::Pattern;
+
+const PAGE_SIZE: usize = 100;
+const PAGE_SIZE_MAX: usize = 500;
+
+enum Filter {
+    /// In lower case.
+    Text(String),
+    Expression(Pattern),
+}
+
+/// The rows of one request. They are filtered first, then arranged, then written.
+pub struct Listing<'a, T> {
+    pub rows: Vec<T>,
+    call: &'a Call,
+    total: usize,
+    filtered: usize,
+    /// Its number and size.
+    page: Option<(usize, usize)>,
+    is_arranged: bool,
+}
+
+/// Absent values come first.
+fn compare(a: &Value, b: &Value) -> Ordering {
+    let rank = |value: &Value| match value {
+        Value::Null => 0,
+        Value::Bool(_) => 1,
+        Value::Number(_) => 2,
+        Value::String(_) => 3,
+        Value::Array(_) | Value::Object(_) => 4,
+    };
+    match (a, b) {
+        (Value::Bool(a), Value::Bool(b)) => a.cmp(b),
+        (Value::Number(a), Value::Number(b)) => a.as_f64().unwrap_or(0.0).total_cmp(&b.as_f64().unwrap_or(0.0)),
+        (Value::String(a), Value::String(b)) => a.cmp(b),
+        _ => rank(a).cmp(&rank(b)),
+    }
+}
+
+fn filter(call: &Call) -> Result<Option<Filter>> {
+    let Some(name) = call.query.text("name")?.filter(|name| !name.is_empty()) else { return Ok(None) };
+    Ok(Some(match call.query.flag("use_regex")? {
+        Some(true) => Filter::Expression(Pattern::new(&format!("(?i){name}")).map_err(Error::bad)?),
+        _ => Filter::Text(name.to_lowercase()),
+    }))
+}
+
+impl<'a, T> Listing<'a, T> {
+    /// `names` gives what the `name` parameter is looked for in.
+    pub fn new<const N: usize>(call: &'a Call, mut rows: Vec<T>, names: impl Fn(&T) -> [&[u8]; N]) -> Result<Self> {
+        let total = rows.len();
+        if let Some(filter) = filter(call)? {
+            let matches = |name: &&[u8]| match &filter {
+                Filter::Text(part) => text(name).to_lowercase().contains(part),
+                Filter::Expression(pattern) => pattern.matches(name),
+            };
+            rows.retain(|row| names(row).iter().any(matches));
+        }
+        let size = call.query.integer("page_size")?.unwrap_or(PAGE_SIZE);
+        if !(1..=PAGE_SIZE_MAX).contains(&size) {
+            return Err(Error::bad(format!("'page_size' must be from 1 to {PAGE_SIZE_MAX}, got {size}")));
+        }
+        let (page, last) = (call.query.integer("page")?, rows.len().div_ceil(size).max(1));
+        if let Some(page) = page.filter(|page| !(1..=last).contains(page)) {
+            return Err(Error::bad(format!("'page' must be from 1 to {last}, got {page}")));
+        }
+        Ok(Self { call, total, filtered: rows.len(), rows, page: page.map(|page| (page, size)), is_arranged: false })
+    }
+
+    fn sort_field(&self) -> Option<&'a str> {
+        self.call.query.get("sort")?.as_str().filter(|field| !field.is_empty())
+    }
+
+    /// Cuts the page out now if the order needs no statistics, so that only its rows' have to be fetched.
+    pub fn arrange_if_by_name(&mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Result<()> {
+        if matches!(self.sort_field(), None | Some("name" | "vhost")) { self.arrange(write) } else { Ok(()) }
+    }
+
+    fn arrange(&mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Result<()> {
+        if std::mem::replace(&mut self.is_arranged, true) {
+            return Ok(());
+        }
+        if let Some(path) = self.sort_field() {
+            let value_of = |row: &T| {
+                let fields = Fields::only(&[path], |fields| write(row, fields));
+                path.split('.').fold(fields, |mut value, name| value.get_mut(name).map(Value::take).unwrap_or_default())
+            };
+            let mut keyed: Vec<_> = self.rows.drain(..).map(|row| (value_of(&row), row)).collect();
+            keyed.sort_by(|(a, _), (b, _)| compare(a, b));
+            self.rows.extend(keyed.into_iter().map(|(_, row)| row));
+        }
+        if self.call.query.flag("sort_reverse")? == Some(true) {
+            self.rows.reverse();
+        }
+        if let Some((number, size)) = self.page {
+            self.rows.truncate(number * size);
+            self.rows.drain(..(number - 1) * size);
+        }
+        Ok(())
+    }
+
+    pub fn reply(mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Reply {
+        self.arrange(&write)?;
+        let (columns, mut body) = (self.call.columns(), Vec::new());
+        if let Some((number, size)) = self.page {
+            let counts = json!({
+                "page": number,
+                "page_size": size,
+                "page_count": self.filtered.div_ceil(size),
+                "item_count": self.rows.len(),
+                "filtered_count": self.filtered,
+                "total_count": self.total,
+            });
+            body.extend(format!(r#"{},"items":"#, counts.to_string().trim_end_matches('}')).bytes());
+        }
+        // Row by row, since a long list is many times larger as a tree than as text.
+        body.push(b'[');
+        for (position, row) in self.rows.iter().enumerate() {
+            body.extend((position > 0).then_some(b','));
+            serde_json::to_writer(&mut body, &Fields::only(&columns, |fields| write(row, fields)))
+                .map_err(Error::internal)?;
+        }
+        body.push(b']');
+        body.extend(self.page.map(|_| b'}'));
+        Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
+    }
+}

@@ -1,0 +1,192 @@
+//! Who is asking: basic authentication for scripts, sessions for pages, and keeping other sites out.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN, SET_COOKIE};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+
+use super::call::Call;
+use super::error::{Error, Reply, Result};
+use super::input::Input;
+use super::node::Node;
+use super::serve::Client;
+use crate::amqp::Name;
+use crate::catalog::{Password, User};
+use crate::time::Time;
+
+/// Another site cannot send this header without our consent, which it never gets.
+const PAGE_HEADER: &str = "x-requested-with";
+const SESSION_IDLE_MAX: Duration = Duration::from_secs(8 * 3600);
+const SESSIONS_PER_USER: usize = 100;
+
+/// What a route needs of a user's tags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Management,
+    Policymaker,
+    Monitoring,
+    Administrator,
+}
+
+impl Role {
+    pub fn tag(self) -> &'static str {
+        match self {
+            Self::Management => "management",
+            Self::Policymaker => "policymaker",
+            Self::Monitoring => "monitoring",
+            Self::Administrator => "administrator",
+        }
+    }
+
+    pub fn is_held_by(self, user: &User) -> bool {
+        let has = |role: Self| user.has_tag(role.tag());
+        has(self)
+            || has(Self::Administrator)
+            || (self == Self::Management && (has(Self::Policymaker) || has(Self::Monitoring)))
+    }
+
+    pub fn check(self, user: &User) -> Result<()> {
+        let refusal = || Error::refused(format!("user '{}' lacks the '{}' tag", user.name, self.tag()));
+        self.is_held_by(user).then_some(()).ok_or_else(refusal)
+    }
+}
+
+struct Session {
+    user: Name,
+    /// As it was at the login.
+    password: Password,
+    last_used: Time,
+}
+
+/// By token.
+#[derive(Default)]
+pub struct Sessions(HashMap<String, Session>);
+
+impl Sessions {
+    fn open(&mut self, user: &User, now: Time) -> Result<String> {
+        self.0.retain(|_, session| now - session.last_used < SESSION_IDLE_MAX);
+        let own = || self.0.iter().filter(|(_, session)| session.user == user.name);
+        if own().count() >= SESSIONS_PER_USER
+            && let Some(stalest) = own().min_by_key(|(_, session)| session.last_used).map(|(token, _)| token.clone())
+        {
+            self.0.remove(&stalest);
+        }
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(Error::internal)?;
+        let token = URL_SAFE_NO_PAD.encode(secret);
+        self.0.insert(
+            token.clone(),
+            Session { user: user.name.clone(), password: user.password.clone(), last_used: now },
+        );
+        Ok(token)
+    }
+}
+
+fn header<'a>(headers: &'a HeaderMap, name: impl axum::http::header::AsHeaderName) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+pub fn is_from_page(headers: &HeaderMap) -> bool {
+    headers.contains_key(PAGE_HEADER)
+}
+
+/// A browser sends the basic credentials that it remembers with any site's requests, but says whose they are.
+pub fn check_same_site(headers: &HeaderMap) -> Result<()> {
+    let is_own = match (header(headers, "sec-fetch-site"), header(headers, ORIGIN)) {
+        (Some(site), _) => matches!(site, "same-origin" | "none"),
+        (None, Some(origin)) => origin.split_once("://").is_some_and(|(_, host)| Some(host) == header(headers, HOST)),
+        (None, None) => true,
+    };
+    is_own.then_some(()).ok_or_else(|| Error::new(StatusCode::FORBIDDEN, "another site may not change anything"))
+}
+
+/// Browsers share cookies between the ports of a host, so each broker's has its own name.
+fn cookie_name(client: Client) -> String {
+    format!("leveret_{}", client.port)
+}
+
+fn token(headers: &HeaderMap, client: Client) -> Option<&str> {
+    let name = cookie_name(client);
+    let mut cookies =
+        headers.get_all(COOKIE).iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));
+    cookies.find_map(|cookie| cookie.trim().strip_prefix(&name)?.strip_prefix('='))
+}
+
+fn admit(user: Arc<User>, remote: SocketAddr) -> Result<Arc<User>> {
+    if user.is_loopback_only() && !remote.ip().to_canonical().is_loopback() {
+        return Err(Error::refused(format!("user '{}' can only log in from localhost", user.name)));
+    }
+    Role::Management.check(&user).map(|()| user)
+}
+
+fn by_password(node: &Node, name: &[u8], password: &[u8], remote: SocketAddr) -> Result<Arc<User>> {
+    let user = node.catalog().users.get(name).filter(|user| user.password.accepts(password)).cloned();
+    if user.is_none() {
+        tracing::warn!(user = ?Name::from(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
+    }
+    admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, remote)
+}
+
+fn by_session(node: &Node, token: &str) -> Option<Arc<User>> {
+    let (now, mut sessions) = (node.clock.now(), node.sessions());
+    let session = sessions.0.get_mut(token).filter(|session| now - session.last_used < SESSION_IDLE_MAX)?;
+    session.last_used = now;
+    node.history().watch(now);
+    node.catalog().users.get(&session.user).filter(|user| user.password == session.password).cloned()
+}
+
+pub fn identify(node: &Node, headers: &HeaderMap, client: Client) -> Result<Arc<User>> {
+    if let Some(token) = token(headers, client).filter(|_| is_from_page(headers)) {
+        return admit(by_session(node, token).ok_or_else(|| Error::refused("the session has ended"))?, client.remote);
+    }
+    let basic = header(headers, AUTHORIZATION).and_then(|line| line.split_once(' '));
+    let basic = basic.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
+    let pair = basic.and_then(|(_, pair)| STANDARD.decode(pair.trim()).ok()).unwrap_or_default();
+    let colon = memchr::memchr(b':', &pair).ok_or_else(|| Error::refused("not logged in"))?;
+    by_password(node, &pair[..colon], &pair[colon + 1..], client.remote)
+}
+
+/// Without a path, the cookie is for the directory of the login route, wherever a proxy has put that.
+fn cookie(client: Client, value: &str, lifetime: &str) -> [(axum::http::HeaderName, String); 1] {
+    let secure = if client.is_encrypted { "; Secure" } else { "" };
+    [(SET_COOKIE, format!("{}={value}; HttpOnly; SameSite=Strict{secure}{lifetime}", cookie_name(client)))]
+}
+
+fn describe(user: &User) -> axum::Json<serde_json::Value> {
+    axum::Json(serde_json::json!({"name": user.name, "tags": user.tags, "is_internal_user": true}))
+}
+
+pub fn log_in(node: &Node, input: &Input, client: Client) -> Reply {
+    let (name, password) = (input.required_text("username")?, input.required_text("password")?);
+    let user = by_password(node, name.as_bytes(), password.as_bytes(), client.remote)?;
+    let token = node.sessions().open(&user, node.clock.now())?;
+    Ok((cookie(client, &token, ""), describe(&user)).into_response())
+}
+
+pub fn log_out(node: &Node, headers: &HeaderMap, client: Client) -> Reply {
+    node.sessions().0.remove(token(headers, client).unwrap_or_default());
+    Ok((StatusCode::NO_CONTENT, cookie(client, "", "; Max-Age=0")).into_response())
+}
+
+pub async fn whoami(call: Call) -> Reply {
+    Ok(describe(&call.user).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guest_is_admitted_from_loopback_only_however_that_is_spelt() {
+        let guest = Arc::new(User { name: "guest".into(), tags: vec!["management".into()], ..User::default() });
+        let admits = |remote: &str| admit(guest.clone(), remote.parse().unwrap()).is_ok();
+        assert_eq!(["127.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(admits), [true; 3]);
+        assert_eq!(["192.0.2.1:1", "[::ffff:192.0.2.1]:1"].map(admits), [false; 2]);
+    }
+}

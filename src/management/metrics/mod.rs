@@ -1,0 +1,69 @@
+//! Prometheus metrics: under RabbitMQ's names where it has them, and otherwise under `leveret_`.
+
+mod process;
+mod queues;
+mod text;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+
+use self::text::Page;
+use super::dispatch::finish;
+use super::error::Reply;
+use super::login::{self, Role};
+use super::node::Node;
+use super::serve::Client;
+use crate::broker::report::Totals;
+
+async fn scrape(node: &Node, is_per_object: bool) -> Reply {
+    node.catch_up();
+    let (reports, mut totals) = (node.reactors.reports().await?, Totals::default());
+    node.reactors.totals().await?.into_values().for_each(|vhost| totals += vhost);
+    reports.iter().for_each(|report| totals.traffic += report.retired);
+
+    let mut page = Page::default();
+    process::write_identity(node, if is_per_object { "per-object" } else { "aggregated" }, &mut page);
+    process::write_resources(node, &mut page);
+    process::write_objects(node, &totals, &reports, &mut page);
+    process::write_messages(&totals.traffic, &reports, &mut page);
+    process::write_reactors(&reports, &mut page);
+    if is_per_object {
+        queues::write_each(node, &mut page).await?;
+    } else {
+        queues::write_total(&totals.depth, &mut page);
+    }
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.text).into_response())
+}
+
+async fn aggregated(State(node): State<Arc<Node>>) -> Reply {
+    scrape(&node, false).await
+}
+
+async fn per_object(State(node): State<Arc<Node>>) -> Reply {
+    scrape(&node, true).await
+}
+
+async fn guarded_per_object(
+    State(node): State<Arc<Node>>,
+    Extension(client): Extension<Client>,
+    headers: HeaderMap,
+) -> Response {
+    let reply = async {
+        node.catch_up();
+        Role::Monitoring.check(&*login::identify(&node, &headers, client)?)?;
+        scrape(&node, true).await
+    };
+    finish(reply.await, login::is_from_page(&headers))
+}
+
+/// Beside the API, the page that names queues needs a login. A listener of their own asks for none.
+pub fn routes(is_own_listener: bool) -> Router<Arc<Node>> {
+    let per_object = if is_own_listener { get(per_object) } else { get(guarded_per_object) };
+    Router::new().route("/metrics", get(aggregated)).route("/metrics/per-object", per_object)
+}

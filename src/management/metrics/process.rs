@@ -1,0 +1,124 @@
+//! The metrics of the process as a whole, and of its reactors.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use hdrhistogram::Histogram;
+
+use super::text::Page;
+use crate::broker::meters::Event::{self, *};
+use crate::broker::meters::{SIZE_BOUNDS, Traffic};
+use crate::broker::report::{ReactorReport, Totals};
+use crate::catalog::NODE;
+use crate::management::api::overview::{CHURN, NO_ERLANG, churn};
+use crate::management::latency::total_seconds;
+use crate::management::node::{Node, RABBITMQ_VERSION, VERSION, descriptors};
+
+const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
+
+/// In microseconds.
+const TIME_BOUNDS: [u64; 14] = [5, 10, 25, 50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 100_000, 1_000_000];
+
+const MESSAGES: [(&str, &str, &[Event]); 14] = [
+    ("received", "Messages published", &[Published]),
+    ("received_confirm", "Messages published in confirm mode", &[PublishedToConfirm]),
+    ("confirmed", "Messages confirmed to publishers", &[Confirmed]),
+    ("routed", "Messages routed, once for each queue reached", &[Routed]),
+    ("unroutable_dropped", "Unroutable messages that were dropped", &[DroppedUnroutable]),
+    ("unroutable_returned", "Unroutable messages that were returned", &[ReturnedUnroutable]),
+    ("delivered", "Messages delivered or got", &[Delivered, DeliveredNoAck, Got, GotNoAck]),
+    ("delivered_consume_manual_ack", "Messages delivered, to be acknowledged", &[Delivered]),
+    ("delivered_consume_auto_ack", "Messages delivered without acknowledgement", &[DeliveredNoAck]),
+    ("delivered_get_manual_ack", "Messages got, to be acknowledged", &[Got]),
+    ("delivered_get_auto_ack", "Messages got without acknowledgement", &[GotNoAck]),
+    ("get_empty", "Gets that found nothing", &[GotNothing]),
+    ("redelivered", "Messages delivered again", &[Redelivered]),
+    ("acknowledged", "Messages acknowledged", &[Acknowledged]),
+];
+
+/// RabbitMQ's dashboards join every series to these.
+pub fn write_identity(node: &Node, endpoint: &str, page: &mut Page) {
+    let cluster = node.cluster_name();
+    page.family("rabbitmq_identity_info", "gauge", "The node and its cluster name")
+        .sample(&[("rabbitmq_node", NODE), ("rabbitmq_cluster", &cluster), ("rabbitmq_endpoint", endpoint)], 1);
+    page.family("rabbitmq_build_info", "gauge", "The version of Leveret, and of the RabbitMQ that it matches").sample(
+        &[("rabbitmq_version", RABBITMQ_VERSION), ("erlang_version", NO_ERLANG), ("leveret_version", VERSION)],
+        1,
+    );
+    page.gauge(
+        "rabbitmq_erlang_uptime_seconds",
+        "Time since the start",
+        (node.clock.now() - node.started).as_secs_f64(),
+    );
+}
+
+pub fn write_resources(node: &Node, page: &mut Page) {
+    let (gauges, (open, allowed)) = (&node.gauges, descriptors());
+    let all = [
+        ("process_resident_memory_bytes", "Memory in use", gauges.memory_used.load(Relaxed)),
+        ("resident_memory_limit_bytes", "Publishers are blocked above this", gauges.memory_limit),
+        ("disk_space_available_bytes", "Free space for the data directory", gauges.disk_free.load(Relaxed)),
+        ("disk_space_available_limit_bytes", "Publishers are blocked below this", gauges.disk_free_limit),
+        ("process_open_fds", "Open files and sockets", open),
+        ("process_max_fds", "The limit on open files and sockets", allowed),
+        ("alarms_memory_used_watermark", "1 while memory is low", gauges.memory_alarm.load(Relaxed).into()),
+        ("alarms_free_disk_space_watermark", "1 while disk space is low", gauges.disk_alarm.load(Relaxed).into()),
+        ("alarms_file_descriptor_limit", "1 while no more files can be opened", (open >= allowed).into()),
+    ];
+    all.into_iter().for_each(|(name, help, value)| page.gauge(&format!("rabbitmq_{name}"), help, value));
+}
+
+pub fn write_objects(node: &Node, totals: &Totals, reports: &[ReactorReport], page: &mut Page) {
+    page.gauge("rabbitmq_connections", "Open connections", totals.connections);
+    page.gauge("rabbitmq_channels", "Open channels", totals.channels);
+    page.gauge("rabbitmq_consumers", "Consumers", totals.depth.consumers);
+    page.gauge("rabbitmq_queues", "Queues", node.catalog().vhosts.iter().map(|(_, it)| it.queues.len()).sum::<usize>());
+    page.family("rabbitmq_global_publishers", "gauge", "Open channels that have published")
+        .sample(&[PROTOCOL], totals.publishers);
+    page.family("rabbitmq_global_consumers", "gauge", "Consumers").sample(&[PROTOCOL], totals.depth.consumers);
+    for ((_, name, _), count) in CHURN.iter().zip(churn(reports)) {
+        page.counter(&format!("rabbitmq_{name}_total"), &format!("Total of {}", name.replace('_', " ")), count);
+    }
+}
+
+pub fn write_messages(traffic: &Traffic, reports: &[ReactorReport], page: &mut Page) {
+    for (name, help, events) in MESSAGES {
+        let count: u64 = events.iter().map(|event| traffic[*event]).sum();
+        page.family(&format!("rabbitmq_global_messages_{name}_total"), "counter", help).sample(&[PROTOCOL], count);
+        if name.starts_with("unroutable") {
+            page.counter(&format!("rabbitmq_channel_messages_{name}_total"), help, count);
+        }
+    }
+    page.counter("leveret_messages_discarded_total", "Messages that died, and that no queue took", traffic[Discarded]);
+
+    let up_to = |buckets| reports.iter().flat_map(|report| report.sizes.iter().take(buckets)).sum();
+    let buckets = SIZE_BOUNDS.iter().zip(1..).map(|(bound, buckets)| (*bound as f64, up_to(buckets)));
+    let sum = reports.iter().map(|report| report.size_sum as f64).sum();
+    page.family("rabbitmq_message_size_bytes", "histogram", "The sizes of published bodies");
+    page.histogram(&[PROTOCOL], buckets, sum, up_to(usize::MAX));
+}
+
+pub fn write_reactors(reports: &[ReactorReport], page: &mut Page) {
+    let numbered: Vec<_> = reports.iter().enumerate().map(|(index, report)| (index.to_string(), report)).collect();
+    let mut figure = |name, kind, help, value: fn(&ReactorReport) -> f64| {
+        page.family(name, kind, help);
+        numbered.iter().for_each(|(number, report)| page.sample(&[("reactor", number)], value(report)));
+    };
+    figure("leveret_reactor_busy_seconds_total", "counter", "Time not spent waiting", |it| it.busy.as_secs_f64());
+    figure("leveret_reactor_connections", "gauge", "Connections on the reactor", |it| it.connections as f64);
+    figure("leveret_reactor_queues", "gauge", "Queues on the reactor", |it| it.queues as f64);
+
+    let mut times = |name, help, histogram: fn(&ReactorReport) -> &Histogram<u64>| {
+        page.family(name, "histogram", help);
+        for (number, report) in &numbered {
+            let histogram = histogram(report);
+            let buckets =
+                TIME_BOUNDS.iter().map(|micros| (*micros as f64 / 1e6, histogram.count_between(0, micros * 1000)));
+            page.histogram(&[("reactor", number)], buckets, total_seconds(histogram), histogram.len());
+        }
+    };
+    times("leveret_reactor_turn_seconds", "One pass of the event loop", |it| &it.turns);
+    times("leveret_reactor_socket_to_socket_seconds", "From waking with input to having written", |it| {
+        &it.socket_to_socket
+    });
+    times("leveret_reactor_sync_seconds", "One write to disk", |it| &it.syncs);
+}

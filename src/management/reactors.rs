@@ -1,0 +1,149 @@
+//! Asking the reactors. One slice of a list is in flight at a time, so other work gets its turn between any two.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use tokio::sync::oneshot;
+
+use super::error::{Error, Result};
+use crate::broker::report::{Detail, QueueReport, ReactorReport, Sighting, Slice, Totals};
+use crate::broker::{Answer, Asker, Broker, Mail, Request, Waiter};
+use crate::catalog::{Command, Destination, Job, Outcome};
+use crate::collections::Key;
+use crate::reactor::Door;
+
+pub struct Reactors(Arc<[Arc<Door>]>);
+
+fn stopping(_: oneshot::error::RecvError) -> Error {
+    Error::new(StatusCode::SERVICE_UNAVAILABLE, "the broker is stopping")
+}
+
+/// For an answer that its question cannot have.
+pub fn unexpected(answer: &Answer) -> Error {
+    Error::internal(format!("unexpected answer {answer:?}"))
+}
+
+impl Reactors {
+    pub fn new(doors: Arc<[Arc<Door>]>) -> Self {
+        Self(doors)
+    }
+
+    pub fn each(&self) -> std::ops::Range<u16> {
+        0..self.0.len() as u16
+    }
+
+    pub fn post(&self, reactor: u16, mail: Mail) {
+        self.0[usize::from(reactor)].post(mail);
+    }
+
+    /// Sends the mail that `compose` makes, and waits for its answer. A refusal is an error.
+    pub async fn call(&self, reactor: u16, compose: impl FnOnce(Asker) -> Mail) -> Result<Answer> {
+        let (sender, answer) = oneshot::channel();
+        self.post(reactor, compose(Asker::Callback(Box::new(move |answer| drop(sender.send(answer))))));
+        match answer.await.map_err(stopping)? {
+            Answer::Refused(exception) => Err(exception.into()),
+            Answer::Gone => Err(Error::missing("such queue any more")),
+            answer => Ok(answer),
+        }
+    }
+
+    pub async fn ask(&self, queue: Destination, request: Request) -> Result<Answer> {
+        self.call(queue.reactor, |asker| Mail::Ask { queue: queue.key, asker, request }).await
+    }
+
+    pub async fn define(&self, commands: Vec<Command>) -> Result<Outcome> {
+        let job = |asker| Job { commands, declarer: None, waiter: Waiter { asker, answer: None, doomed: None } };
+        match self.call(0, |asker| Mail::Define(Box::new(job(asker)))).await? {
+            Answer::Defined(outcome) => Ok(*outcome),
+            answer => Err(unexpected(&answer)),
+        }
+    }
+
+    pub async fn visit<T: Send + 'static>(
+        &self,
+        reactor: u16,
+        look: impl FnOnce(&Broker) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (sender, seen) = oneshot::channel();
+        self.post(reactor, Mail::Visit(Box::new(move |broker| drop(sender.send(look(broker))))));
+        seen.await.map_err(stopping)
+    }
+
+    pub async fn visit_all<T: Send + 'static>(&self, look: fn(&Broker) -> T) -> Result<Vec<T>> {
+        let mut seen = Vec::new();
+        for reactor in self.each() {
+            seen.push(self.visit(reactor, look).await?);
+        }
+        Ok(seen)
+    }
+
+    async fn walk<T: Send + 'static, C: Default + Send + 'static>(
+        &self,
+        reactor: u16,
+        step: impl Fn(&Broker, C) -> Slice<T, C> + Clone + Send + 'static,
+        mut take: impl FnMut(T),
+    ) -> Result<()> {
+        let mut next = Some(C::default());
+        while let Some(cursor) = next {
+            let step = step.clone();
+            let slice = self.visit(reactor, move |broker| step(broker, cursor)).await?;
+            slice.items.into_iter().for_each(&mut take);
+            next = slice.next;
+        }
+        Ok(())
+    }
+
+    pub async fn reports(&self) -> Result<Vec<ReactorReport>> {
+        self.visit_all(Broker::report).await
+    }
+
+    /// By vhost.
+    pub async fn totals(&self) -> Result<BTreeMap<Key, Totals>> {
+        let mut totals = BTreeMap::<Key, Totals>::new();
+        let mut add = |(vhost, part)| *totals.entry(vhost).or_default() += part;
+        for reactor in self.each() {
+            self.walk(reactor, Broker::total_traffic, &mut add).await?;
+            self.walk(reactor, Broker::total_queues, &mut add).await?;
+            self.walk(reactor, Broker::total_connections, &mut add).await?;
+        }
+        Ok(totals)
+    }
+
+    /// Gives `take` the report of each queue that still exists, with its position in `queues`.
+    pub async fn queues(&self, queues: &[Destination], mut take: impl FnMut(usize, QueueReport)) -> Result<()> {
+        for reactor in self.each() {
+            let own = queues.iter().enumerate().filter(|(_, queue)| queue.reactor == reactor);
+            let own: Arc<[_]> = own.map(|(position, queue)| (position, queue.key)).collect();
+            if !own.is_empty() {
+                let own = own.clone();
+                let step = move |broker: &Broker, from| broker.report_queues(&own, from);
+                self.walk(reactor, step, |(position, report)| take(position, report)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many messages have gone into and out of each exchange.
+    pub async fn exchanges(&self, keys: Arc<[Key]>) -> Result<Vec<[u64; 2]>> {
+        let mut counts = vec![[0; 2]; keys.len()];
+        for reactor in self.each() {
+            let keys = keys.clone();
+            let add = |(position, [into, out]): (usize, [u64; 2])| {
+                counts[position] = [counts[position][0] + into, counts[position][1] + out];
+            };
+            self.walk(reactor, move |broker, from| broker.report_exchanges(&keys, from), add).await?;
+        }
+        Ok(counts)
+    }
+
+    /// The connections, channels or consumers that `pick` keeps. One that is moving between reactors may be missed.
+    pub async fn survey<T>(&self, detail: Detail, pick: impl Fn(Sighting) -> Option<T>) -> Result<Vec<T>> {
+        let mut kept = Vec::new();
+        for reactor in self.each() {
+            let step = move |broker: &Broker, from| broker.report_connections(detail, from);
+            self.walk(reactor, step, |sighting| kept.extend(pick(sighting))).await?;
+        }
+        Ok(kept)
+    }
+}
