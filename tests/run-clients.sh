@@ -6,9 +6,11 @@ cd "$(dirname "$0")/.."
 
 declare -A pytest_folders=(
   [amqp]=tests/conformance/amqp
+  [management]=tests/conformance/management
+  [api]=tests/management
   [python]=tests/python
 )
-all_parts=(amqp python node)
+all_parts=(amqp management api python node)
 
 usage() {
   cat <<USAGE
@@ -77,6 +79,8 @@ start_broker() {
     exit 1
   fi
   export AMQP_URL=amqp://guest:guest@${BASH_REMATCH[1]}/%2F
+  read -r -t 60 -u 3 announcement
+  export MANAGEMENT_URL=http://guest:guest@${announcement##*http://}
 }
 
 # Fails if the broker has died, or does not stop cleanly.

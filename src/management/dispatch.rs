@@ -2,14 +2,16 @@
 //!
 //! Paths are matched here and not by axum, since a name may be empty or not be UTF-8.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
-use axum::body::{Body, Bytes};
+use axum::body::{Body, HttpBody};
 use axum::extract::{Query, Request, State};
-use axum::http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::header::{CACHE_CONTROL, CONNECTION, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderValue, Method, StatusCode, request};
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 
@@ -27,6 +29,7 @@ const LOGIN_MAX: usize = 16 << 10;
 const BODY_MAX: usize = 16 << 20;
 const DEFINITIONS_MAX: usize = 128 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(120);
+const REFUSED_BODY_PATIENCE: Duration = Duration::from_secs(10);
 
 type Parts = Vec<(&'static str, Name)>;
 
@@ -63,14 +66,30 @@ fn check_vhost(call: &Call, route: &Route) -> Result<()> {
     call.vhost(&catalog).map(drop)
 }
 
-async fn read(body: Body, limit: usize) -> Result<Bytes> {
-    let body = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, limit)).await;
-    let body = body.map_err(|_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"))?;
-    body.map_err(|_| Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body broke off or has over {limit} bytes")))
+/// Passes the body to `take` piece by piece, to its end.
+async fn receive(body: &mut Body, limit: usize, patience: Duration, mut take: impl FnMut(&[u8])) -> Result<()> {
+    let receiving = async {
+        let mut len = 0;
+        while let Some(frame) = poll_fn(|context| Pin::new(&mut *body).poll_frame(context)).await {
+            let piece = frame.map_err(Error::bad)?.into_data().unwrap_or_default();
+            len += piece.len();
+            if len > limit {
+                return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has over {limit} bytes")));
+            }
+            take(&piece);
+        }
+        Ok(())
+    };
+    let too_slow = |_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive");
+    tokio::time::timeout(patience, receiving).await.map_err(too_slow)?
 }
 
-async fn answer(node: Arc<Node>, client: Client, request: Request) -> Reply {
-    let (request, body) = request.into_parts();
+async fn read(body: &mut Body, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    receive(body, limit, BODY_PATIENCE, |piece| bytes.extend_from_slice(piece)).await.map(|()| bytes)
+}
+
+async fn answer(node: Arc<Node>, client: Client, request: request::Parts, body: &mut Body) -> Reply {
     let path = request.uri.path().strip_prefix("/api/").unwrap_or_default();
     let path = path.strip_suffix('/').unwrap_or(path);
     if !request.method.is_safe() {
@@ -89,7 +108,7 @@ async fn answer(node: Arc<Node>, client: Client, request: Request) -> Reply {
     parts.iter().filter(|(name, _)| *name != "key").try_for_each(|(_, part)| short("a name", part).map(drop))?;
     let Query(query) = Query::try_from_uri(&request.uri).map_err(Error::bad)?;
     let mut call =
-        Call { node: node.clone(), user, parts, query: Input(query), headers: request.headers, body: Bytes::new() };
+        Call { node: node.clone(), user, parts, query: Input(query), headers: request.headers, body: Vec::new() };
     check_vhost(&call, route)?;
     call.body = read(body, if route.path.starts_with("definitions") { DEFINITIONS_MAX } else { BODY_MAX }).await?;
 
@@ -118,6 +137,11 @@ pub async fn dispatch(
     Extension(client): Extension<Client>,
     request: Request,
 ) -> Response {
-    let is_from_page = login::is_from_page(request.headers());
-    finish(answer(node, client, request).await, is_from_page)
+    let (is_from_page, (request, mut body)) = (login::is_from_page(request.headers()), request.into_parts());
+    let mut response = finish(answer(node, client, request, &mut body).await, is_from_page);
+    // After a refusal the body is still to come. Cutting it off would cost the client the answer, or its next request.
+    if receive(&mut body, DEFINITIONS_MAX, REFUSED_BODY_PATIENCE, |_| {}).await.is_err() {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
 }

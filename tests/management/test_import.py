@@ -1,0 +1,70 @@
+"""Importing definitions: what is forgiven, and that a bad file changes nothing."""
+
+import json
+
+import pytest
+
+from mgmt import has, names, path
+
+
+def binding(source, destination):
+    return {"source": source, "destination": destination, "destination_type": "queue", "routing_key": ""}
+
+
+@pytest.mark.parametrize(
+    "bad, entry",
+    [
+        ({"bindings": [binding("amq.fanout", "q"), binding("lost", "q")]}, 'bindings[1] "lost"'),
+        ({"exchanges": [{"name": "x", "type": "odd"}]}, 'exchanges[0] "x"'),
+        ({"exchanges": [{"name": "x" * 256, "type": "direct"}]}, "exchanges[0]"),
+        ({"policies": [{"name": "p", "pattern": "", "definition": {"typo": 1}}]}, 'policies[0] "p"'),
+        ({"policies": ["p"]}, "policies[0]"),
+        ({"users": [{"name": "u"}]}, 'users[0] "u"'),
+    ],
+)
+def test_a_bad_entry_is_named_and_nothing_changes(admin, vhost, bad, entry):
+    response = admin.call("POST", vhost.path("definitions"), {"queues": [{"name": "q"}], **bad})
+    assert (response.status_code, response.json()["reason"][: len(entry)]) == (400, entry)
+    assert admin.get(vhost.path("queues")) == []
+
+
+@pytest.mark.parametrize("body", ["", "{}", "[]", '{"queues": {}}'])
+def test_what_is_no_definitions_file_is_refused(admin, body):
+    assert admin.status("POST", "definitions", data=body) == 400
+
+
+def test_byte_order_mark_passwordless_user_and_absent_vhost(admin, make_user):
+    name = make_user(create=False).name
+    document = {"users": [{"name": name, "tags": "a, b"}], "queues": [{"name": name}]}
+    for _ in range(2):
+        assert admin.status("POST", "definitions", data=json.dumps(document).encode("utf-8-sig")) == 204
+    has(admin.get(path("users", name)), {"password_hash": "", "tags": ["a", "b"]})
+    admin.delete(path("queues", "/", name))
+
+
+def test_what_has_no_effect_is_kept_and_reported(admin, vhost):
+    policy = {"name": "ha", "pattern": ".*", "definition": {"ha-mode": "all", "max-length": 1}}
+    shovel = {"component": "shovel", "name": "s", "value": {"src-queue": "q"}}
+    admin.post(vhost.path("definitions"), {"policies": [policy], "parameters": [shovel]})
+    has(admin.get(vhost.path("policies", "ha")), {**policy, "inert_keys": ["ha-mode"]})
+    assert admin.get(vhost.path("definitions"))["parameters"] == [shovel]
+
+
+def test_another_nodes_shards_take_no_messages(admin, vhost):
+    old = "sharding: x - rabbit@old - 0"
+    document = {
+        "policies": [{"name": "p", "pattern": "^x$", "definition": {"shards-per-node": 1}}],
+        "exchanges": [{"name": "x", "type": "x-modulus-hash"}],
+        "queues": [{"name": old}],
+        "bindings": [binding("x", old)],
+    }
+    admin.post(vhost.path("definitions"), document)
+    assert names(admin.get(vhost.path("queues"))) == ["sharding: x - leveret@localhost - 0"]
+    has(admin.get(vhost.path("definitions")), {"queues": [], "bindings": []})
+
+
+def test_a_clients_binding_is_not_doubled_by_its_own_export(admin, vhost):
+    vhost.queue("q")
+    vhost.channel.queue_bind("q", "amq.headers", "", {"size": 1, "colour": "red"})
+    admin.post(vhost.path("definitions"), admin.get(vhost.path("definitions")))
+    assert len(admin.get(vhost.path("exchanges", "amq.headers", "bindings", "source"))) == 1
