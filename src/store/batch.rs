@@ -44,6 +44,9 @@ pub struct Batch {
     pub sync: bool,
 
     pub loaded: Vec<Loaded>,
+    /// The queue and first number of each load that failed for now. It has no [`Loaded`], and its page is as before:
+    /// it can be asked for again, or dropped.
+    pub unloaded: Vec<(QueueId, u64)>,
     /// Why the appends and removals may not be safe on disk.
     pub log_fault: Option<String>,
     /// Why a spill failed. More of them will, for a while.
