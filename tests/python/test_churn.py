@@ -18,10 +18,10 @@ CYCLES = 10_000 if os.environ.get("LEVERET_CORES") else 100_000
 
 def assert_flat_memory(broker, churn_batch, batches):
     """Over 100,000 cycles, a leak of 50 bytes in each breaks this."""
-    for batch in range(10):
+    for batch in range(4):
         churn_batch(batch)
     before = broker.resident_bytes()
-    for batch in range(10, 10 + batches):
+    for batch in range(4, 4 + batches):
         churn_batch(batch)
     assert broker.resident_bytes() - before < 4 * MB
 
@@ -63,7 +63,7 @@ def test_memory_is_flat_on_a_channel_that_uses_short_lived_queues(start_broker):
         ch.ack([ch.expect("basic.get-ok") for _ in queues][-1], multiple=True)
         pipeline(ch, [("queue.delete", {"queue": queue, "no_wait": True}) for queue in queues])
 
-    assert_flat_memory(broker, churn, 10_000 // BATCH)
+    assert_flat_memory(broker, churn, CYCLES // 5 // BATCH)
 
 
 def test_memory_is_flat_over_requeued_and_purged_messages(start_broker):
@@ -148,16 +148,16 @@ def test_thousands_of_auto_delete_queues_go_with_their_connection(start_broker, 
     broker = start_broker()
     owner, ch = broker.channel(), broker.channel(confirm=True)
     ch.exchange("fanout", name="all", auto_delete=True)
-    for batch in range(20):
+    for batch in range(40):
         methods = []
-        for n in range(100):
+        for n in range(50):
             queue = {"queue": f"q{batch}-{n}", "no_wait": True}
             methods += [("queue.declare", {**queue, "auto_delete": True, "durable": durable})]
             methods += [("queue.bind", {**queue, "exchange": "all"}), ("basic.consume", queue)]
         pipeline(owner, methods)
     owner.connection.drop()
     eventually(lambda: broker.has_exchange("all"), False)
-    eventually(lambda: broker.has_queue("q19-99"), False)
+    eventually(lambda: broker.has_queue("q39-49"), False)
 
 
 def test_health_probes_leave_no_descriptors_and_no_log(start_broker):
