@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN, SET_COOKIE};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::header::{AUTHORIZATION, AsHeaderName, COOKIE, HOST, ORIGIN, SET_COOKIE};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::IntoResponse;
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
@@ -88,7 +88,7 @@ impl Sessions {
     }
 }
 
-fn header<'a>(headers: &'a HeaderMap, name: impl axum::http::header::AsHeaderName) -> Option<&'a str> {
+fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
@@ -103,7 +103,9 @@ pub fn check_same_site(headers: &HeaderMap) -> Result<()> {
         (None, Some(origin)) => origin.split_once("://").is_some_and(|(_, host)| Some(host) == header(headers, HOST)),
         (None, None) => true,
     };
-    is_own.then_some(()).ok_or_else(|| Error::new(StatusCode::FORBIDDEN, "another site may not change anything"))
+    is_own.then_some(()).ok_or_else(|| {
+        Error::new(StatusCode::FORBIDDEN, "another site may not change anything; a proxy must pass Host on")
+    })
 }
 
 /// Browsers share cookies between the ports of a host, so each broker's has its own name.
@@ -153,7 +155,7 @@ pub fn identify(node: &Node, headers: &HeaderMap, client: Client) -> Result<Arc<
 }
 
 /// Without a path, the cookie is for the directory of the login route, wherever a proxy has put that.
-fn cookie(client: Client, value: &str, lifetime: &str) -> [(axum::http::HeaderName, String); 1] {
+fn cookie(client: Client, value: &str, lifetime: &str) -> [(HeaderName, String); 1] {
     let secure = if client.is_encrypted { "; Secure" } else { "" };
     [(SET_COOKIE, format!("{}={value}; HttpOnly; SameSite=Strict{secure}{lifetime}", cookie_name(client)))]
 }

@@ -116,7 +116,6 @@ impl Reactors {
             let own = queues.iter().enumerate().filter(|(_, queue)| queue.reactor == reactor);
             let own: Arc<[_]> = own.map(|(position, queue)| (position, queue.key)).collect();
             if !own.is_empty() {
-                let own = own.clone();
                 let step = move |broker: &Broker, from| broker.report_queues(&own, from);
                 self.walk(reactor, step, |(position, report)| take(position, report)).await?;
             }
