@@ -8,9 +8,10 @@ declare -A pytest_folders=(
   [amqp]=tests/conformance/amqp
   [management]=tests/conformance/management
   [api]=tests/management
+  [ops]=tests/ops
   [python]=tests/python
 )
-all_parts=(amqp management api python node)
+all_parts=(amqp management api python node ops)
 
 usage() {
   cat <<USAGE

@@ -13,6 +13,8 @@ use crate::reactor::tls::UserFrom;
 use crate::server::{Config, Error, FirstUser, TlsFiles, text_file};
 
 const DEFAULT_AMQP: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 5672);
+/// What comes with text that is pasted from a page, and looks like TOML's own spaces and quotes.
+const TYPOGRAPHY: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -60,7 +62,9 @@ impl File {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
             let line = before.split(|byte| *byte == b'\n').count();
             let cause = error.message().replacen(" field `", " key `", 1);
-            Error::new(format!("{}, line {line}: {cause}", path.display()))
+            let is_pasted = text.lines().nth(line - 1).is_some_and(|line| line.contains(TYPOGRAPHY));
+            let hint = if is_pasted { "; the line has a no-break space or curly quotes" } else { "" };
+            Error::new(format!("{}, line {line}: {cause}{hint}", path.display()))
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Error;
-use crate::catalog::{Change, Command, Definition, Hashing, Password, Pattern, Permission, User, Vhost};
+use crate::catalog::{Change, Definition, Hashing, Password, Pattern, Permission, User, Vhost};
 
 #[derive(Clone)]
 pub struct FirstUser {
@@ -26,7 +26,7 @@ impl fmt::Debug for FirstUser {
 
 impl FirstUser {
     /// What makes it an administrator with every permission on its vhost. Nothing, once there are users.
-    pub fn commands(&self, stored: &[Change]) -> Result<Vec<Command>, Error> {
+    pub fn definitions(&self, stored: &[Change]) -> Result<Vec<Definition>, Error> {
         let (mut has_users, mut has_user, mut has_vhost) = (false, false, false);
         for change in stored {
             match change {
@@ -61,6 +61,6 @@ impl FirstUser {
         };
         let vhost = (!has_vhost).then(|| Definition::Vhost(vhost.into()));
         let rest = [Definition::User(user.into()), Definition::Permission(permission.into())];
-        Ok(vhost.into_iter().chain(rest).map(Command::Put).collect())
+        Ok(vhost.into_iter().chain(rest).collect())
     }
 }

@@ -1,6 +1,7 @@
 //! A whole broker: its stored data, its threads and its listeners.
 
 mod config;
+mod definitions_file;
 mod error;
 mod first_user;
 mod listeners;
@@ -17,6 +18,7 @@ use std::thread::{self, JoinHandle};
 use arc_swap::ArcSwap;
 
 pub use self::config::Config;
+use self::definitions_file::DefinitionsFile;
 pub use self::error::Error;
 pub use self::first_user::FirstUser;
 use self::listeners::Listeners;
@@ -25,7 +27,7 @@ pub use self::monitor::Gauges;
 use self::monitor::Monitor;
 pub use self::tls::TlsFiles;
 use crate::broker::{Answer, Asker, Broker, Mail, REACTORS_MAX, Waiter};
-use crate::catalog::{self, Change, Command, Job, Registry};
+use crate::catalog::{self, Change, Command, Job, Outcome, Registry};
 use crate::management::{self, Control};
 use crate::message::pool;
 use crate::reactor::system::{self, Clock};
@@ -75,13 +77,19 @@ impl Server {
     pub fn start(config: &Config) -> Result<Self, Error> {
         let (other_cores, clock) = (other_cores(config)?, Clock::start());
         let acceptor = config.tls.as_ref().map(acceptor).transpose()?;
+        let definitions = config.definitions.as_deref().map(DefinitionsFile::read).transpose()?;
         // Tried first, since it is the likeliest mistake. They are not kept, so that nobody connects before all is ready.
         Listeners::bind(&config.listeners(), None)?;
 
         let (observer, commits) = mpsc::channel();
         let (mut server, stored) = Self::launch_reactors(config, &other_cores, clock, &observer)?;
+        let guest = || (!definitions.as_ref().is_some_and(DefinitionsFile::has_users)).then(FirstUser::default);
+        let first =
+            config.first_user.clone().or_else(guest).map_or(Ok(Vec::new()), |user| user.definitions(&stored))?;
         // Every reactor answers this, so it also waits until all have started.
-        server.define(config.first_user.clone().unwrap_or_default().commands(&stored)?)?;
+        let outcome = server.define(first.iter().cloned().map(Command::Put).collect())?;
+        outcome.map_err(|refusal| Error::new(refusal.error.reason))?;
+        definitions.map(|file| file.import(&server, &stored, first)).transpose()?;
         let gauges = server.launch_monitor(config, other_cores.clone())?;
 
         server.certificate_expiry =
@@ -183,14 +191,14 @@ impl Server {
         Ok(gauges)
     }
 
-    fn define(&self, commands: Vec<Command>) -> Result<(), Error> {
+    fn define(&self, commands: Vec<Command>) -> Result<Outcome, Error> {
         let (sender, receiver) = mpsc::channel();
         let asker = Asker::Callback(Box::new(move |answer| drop(sender.send(answer))));
         let job = Job { commands, declarer: None, waiter: Waiter { asker, answer: None, doomed: None } };
         self.doors[0].post(Mail::Define(Box::new(job)));
         match receiver.recv().map_err(Error::new)? {
-            Answer::Defined(outcome) => outcome.map(drop).map_err(|refusal| Error::new(refusal.error.reason)),
-            _ => Ok(()),
+            Answer::Defined(outcome) => Ok(*outcome),
+            _ => Ok(Ok(false)),
         }
     }
 

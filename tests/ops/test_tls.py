@@ -1,0 +1,238 @@
+import json
+import random
+import socket
+import ssl
+import urllib.request
+from base64 import b64encode
+
+import pika
+import pytest
+
+from authority import Authority, openssl
+from running import PATIENCE, refusal, refused_start
+
+TLS = """
+amqps = "127.0.0.1:0"
+https = "127.0.0.1:0"
+[tls]
+certificate = "server.pem"
+key = "server.key"
+"""
+OPTIONAL = TLS + 'client_ca = "ca.pem"\n'
+REQUIRED = OPTIONAL + "require_client_certificate = true\n"
+EXTERNAL = pika.credentials.ExternalCredentials()
+# Under TLS 1.3 a client learns of its refusal only when it next reads.
+REFUSED = (ssl.SSLError, pika.exceptions.AMQPConnectionError)
+HEADER = b"AMQP\0\0\x09\x01"
+
+
+def echo(connection, body=b"hello"):
+    channel = connection.channel()
+    channel.confirm_delivery()
+    name = channel.queue_declare("", exclusive=True).method.queue
+    channel.basic_publish("", name, body)
+    return channel.basic_get(name, auto_ack=True)[2] == body
+
+
+def dial(port, context):
+    plain = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    return context.wrap_socket(plain, server_hostname="127.0.0.1", suppress_ragged_eofs=False)
+
+
+def served_name(port, context):
+    with dial(port, context) as stream:
+        return stream.getpeercert()["subject"][0][0][1]
+
+
+def first_user(name):
+    return {"LEVERET_DEFAULT_USER": name, "LEVERET_DEFAULT_PASS": "unused"}
+
+
+@pytest.mark.parametrize("key", [("rsa:2048",), ("ec", "-pkeyopt", "ec_paramgen_curve:P-384"), ("ed25519",)])
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_client_without_a_certificate(start, authority, key, version):
+    authority.issue("server", "/CN=localhost", key)
+    context = authority.trust()
+    context.maximum_version = version
+    broker = start(TLS)
+    with broker.connect(tls=context) as secure, broker.connect() as plain:
+        assert echo(secure) and echo(plain)
+
+
+def test_messages_of_sizes_around_a_record_and_far_beyond(start, authority):
+    with start(TLS).connect(tls=authority.trust()) as connection:
+        for size in [0, 16_383, 16_384, 16_385, 131_072, 262_145, 20 << 20]:
+            assert echo(connection, random.Random(size).randbytes(size)), size
+
+
+def test_reader_that_stalls_holds_up_nobody_and_misses_nothing(start, authority):
+    broker, bodies = start(TLS), [random.Random(seed).randbytes(seed * 997) for seed in range(300)]
+    with broker.connect(tls=authority.trust()) as slow, broker.connect(tls=authority.trust()) as other:
+        reader, writer, received = slow.channel(), other.channel(), []
+        reader.queue_declare("jobs")
+        reader.basic_consume("jobs", lambda *delivery: received.append(delivery[3]), auto_ack=True)
+        writer.confirm_delivery()
+        for body in bodies:
+            writer.basic_publish("", "jobs", body)
+        # What the reader has no room for stays in the queue, rather than in its connection.
+        assert writer.queue_declare("jobs", passive=True).method.message_count > 50
+        while len(received) < len(bodies):
+            slow.process_data_events(PATIENCE)
+        assert received == bodies
+
+
+def test_bytes_that_come_one_at_a_time(start, authority):
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    tunnel = authority.trust().wrap_bio(incoming, outgoing, server_hostname="127.0.0.1")
+    with socket.create_connection(("127.0.0.1", start(TLS).ports["amqps"]), PATIENCE) as stream:
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+        def finish(step, *arguments):
+            while True:
+                try:
+                    return step(*arguments)
+                except ssl.SSLWantReadError:
+                    for byte in outgoing.read():
+                        stream.send(bytes([byte]))
+                    assert incoming.write(stream.recv(65536))
+
+        finish(tunnel.write, HEADER)
+        assert b"Leveret" in finish(tunnel.read, 4096)
+
+
+def test_last_bytes_are_followed_by_close_notify(start, authority):
+    with dial(start(TLS).ports["amqps"], authority.trust()) as stream:
+        stream.sendall(b"AMQP\1\1\0\0")
+        assert (stream.recv(100), stream.recv(100)) == (HEADER, b"")
+
+
+def test_plain_client_on_the_secure_port_is_logged(start, authority):
+    broker = start(TLS)
+    with socket.create_connection(("127.0.0.1", broker.ports["amqps"]), PATIENCE) as stream:
+        stream.sendall(HEADER)
+        assert f"127.0.0.1:{stream.getsockname()[1]}" in broker.logged("TLS failed")
+    with broker.connect(tls=authority.trust()) as connection:
+        assert echo(connection)
+
+
+@pytest.mark.parametrize(
+    ("setting", "subject", "user"),
+    [
+        ("", "/C=GB/O=Hares, Ltd/CN=alice", r"CN=alice,O=Hares\, Ltd,C=GB"),
+        (
+            "",
+            "/DC=org/GN=Al/CN=alice/emailAddress=a@example.org",
+            "EMAILADDRESS=a@example.org,CN=alice,GIVENNAME=Al,DC=org",
+        ),
+        ('user_from = "common_name"', "/O=Hares/CN=alice", "alice"),
+    ],
+)
+def test_certificate_logs_its_user_in(start, authority, setting, subject, user):
+    broker = start(OPTIONAL + setting, env=first_user(user))
+    with broker.connect(tls=authority.trust(authority.issue("client", subject)), credentials=EXTERNAL) as connection:
+        assert echo(connection)
+    with pytest.raises(pika.exceptions.ProbableAuthenticationError):
+        broker.connect(tls=authority.trust(authority.issue("stranger", "/CN=mallory")), credentials=EXTERNAL)
+    assert "mallory" in broker.logged("login refused")
+
+
+def test_optional_certificate_leaves_passwords_working(start, authority):
+    broker = start(OPTIONAL)
+    for identity in [None, authority.issue("client", "/CN=nobody")]:
+        with broker.connect(tls=authority.trust(identity)) as connection:
+            assert echo(connection)
+    with pytest.raises(pika.exceptions.AMQPConnectionError):
+        broker.connect(tls=authority.trust(), credentials=EXTERNAL)
+
+
+@pytest.mark.parametrize("config", [OPTIONAL, REQUIRED], ids=["optional", "required"])
+def test_certificate_from_another_authority_is_refused(start, authority, tmp_path, config):
+    broker, forged = (
+        start(config, env=first_user("CN=alice")),
+        Authority(tmp_path, "other").issue("forged", "/CN=alice"),
+    )
+    with pytest.raises(REFUSED):
+        broker.connect(tls=authority.trust(forged), credentials=EXTERNAL)
+    assert "UnknownIssuer" in broker.logged("TLS failed")
+
+
+def test_required_certificate_is_required_on_both_ports(start, authority):
+    broker, certified = start(REQUIRED), authority.trust(authority.issue("client", "/CN=alice"))
+    with pytest.raises(REFUSED):
+        broker.connect(tls=authority.trust())
+    with broker.connect(tls=certified) as connection:
+        assert echo(connection)
+    login = {"Authorization": "Basic " + b64encode(b"guest:guest").decode()}
+    request = urllib.request.Request(f"https://127.0.0.1:{broker.ports['https']}/api/overview", headers=login)
+    with pytest.raises(OSError):
+        urllib.request.urlopen(request, context=authority.trust(), timeout=PATIENCE)
+    with urllib.request.urlopen(request, context=certified, timeout=PATIENCE) as answer:
+        protocols = {listener["protocol"] for listener in json.load(answer)["listeners"]}
+    assert protocols == {"amqp", "amqp/ssl", "http", "https"}
+
+
+def test_admin_commands_over_tls(start, authority, tmp_path):
+    broker = start(REQUIRED)
+    authority.issue("client", "/CN=alice")
+    env = {"LEVERET_URL": f"https://127.0.0.1:{broker.ports['https']}"}
+    env |= {"LEVERET_CERTIFICATE": tmp_path / "client.pem", "LEVERET_KEY": tmp_path / "client.key"}
+    distrust = {"LEVERET_CA": Authority(tmp_path, "other").path}
+    assert "LEVERET_CA" in refusal(broker.attempt("status", env=env | distrust))
+    with broker.connect(tls=authority.trust("client")):
+        [connection] = broker.list("connections", env=env | {"LEVERET_CA": authority.path})
+    assert (connection["ssl"], connection["ssl_protocol"]) == (True, "tlsv1.3")
+
+
+def test_plain_listeners_can_be_off(start, authority):
+    broker = start('amqp = "off"\nhttp = "off"' + TLS, amqp=None)
+    assert list(broker.ports) == ["amqps", "https"]
+    with broker.connect(tls=authority.trust()) as connection:
+        assert echo(connection)
+
+
+def test_reload_takes_new_files_and_keeps_connections(start, authority, tmp_path):
+    broker, old = start(OPTIONAL), authority.trust(authority.issue("client", "/CN=alice"))
+    with broker.connect(tls=old) as connection:
+        renewed = Authority(tmp_path, "next")
+        renewed.issue("server", "/CN=renewed")
+        authority.path.write_text(renewed.path.read_text())
+        assert "were reloaded" in broker.reload()
+        assert [served_name(broker.ports[scheme], renewed.trust()) for scheme in ["amqps", "https"]] == ["renewed"] * 2
+        with pytest.raises(REFUSED):
+            broker.connect(tls=renewed.trust("client"))
+        assert echo(connection)
+
+
+def test_reload_of_a_bad_file_keeps_the_old_ones(start, authority, tmp_path):
+    broker = start(TLS)
+    authority.issue("renewed", "/CN=renewed")
+    (tmp_path / "renewed.pem").rename(tmp_path / "server.pem")
+    assert "server.key: this is not the key" in broker.reload()
+    assert served_name(broker.ports["amqps"], authority.trust()) == "localhost"
+
+
+def test_one_file_from_windows_with_key_and_chain(start, authority, tmp_path):
+    text = "".join((tmp_path / name).read_text() for name in ["server.key", "server.pem", "ca.pem"])
+    (tmp_path / "all.pem").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    broker = start(TLS.replace("server.pem", "all.pem").replace("server.key", "all.pem"))
+    assert served_name(broker.ports["amqps"], authority.trust()) == "localhost"
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "command", "cause"),
+    [
+        ("server.key", "pkey -in server.key -aes128 -passout pass:secret", "passphrase"),
+        ("server.key", "pkey -in ca.key", "not the key of"),
+        ("server.key", "x509 -in ca.pem", "PRIVATE KEY"),
+        ("server.key", "genrsa 1024", "2048 bits"),
+        ("server.pem", "x509 -in server.pem -outform der", "DER"),
+        ("server.pem", "pkey -in server.key", "CERTIFICATE"),
+        ("ca.pem", "pkey -in ca.key", "CERTIFICATE"),
+    ],
+)
+def test_unusable_file_is_named_with_the_cause(authority, tmp_path, spoiled, command, cause):
+    program, *arguments = command.split()
+    openssl(tmp_path, program, "-out", "spoiled", *arguments)
+    (tmp_path / "spoiled").rename(tmp_path / spoiled)
+    line = refused_start(tmp_path, OPTIONAL)
+    assert f"{spoiled}: " in line and cause in line
