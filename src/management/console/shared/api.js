@@ -1,0 +1,112 @@
+// The client of the HTTP API. It tells the page when the broker goes out of reach, and when the login has ended.
+
+import { queryString } from "./links.js";
+
+/** @import { Query } from "./links.js" */
+/** @import { MessageStats, Paged } from "./types.js" */
+
+/** A broker that has hung or been cut off never refuses, so reads give up. */
+const READ_TIMEOUT_MILLIS = 15_000;
+
+export class ApiError extends Error {
+  /** @param {number} status Zero if there was no answer. @param {string} reason */
+  constructor(status, reason) {
+    super(reason);
+    this.status = status;
+  }
+
+  /** No answer came, or one from a proxy that got none. */
+  get isOutage() {
+    return [0, 502, 504].includes(this.status);
+  }
+}
+
+/** @param {unknown} error */
+export const reasonOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/** @param {string} segment */
+function encodeSegment(segment) {
+  // A browser resolves these however they are encoded, and the request would reach some other object.
+  if (segment === "." || segment === "..") throw new ApiError(400, `A browser cannot address the name “${segment}”.`);
+  return encodeURIComponent(segment);
+}
+
+/**
+ * @param {string} method @param {string[]} path
+ * @param {{ query?: Query, body?: string, headers?: Record<string, string> }} [parts]
+ */
+export async function request(method, path, { query = {}, body, headers } = {}) {
+  const url = `api/${path.map(encodeSegment).join("/")}${queryString(query)}`;
+  const sent = new Request(url, {
+    method,
+    body,
+    cache: "no-store",
+    headers: { "X-Requested-With": "console", ...(body && { "Content-Type": "application/json" }), ...headers },
+    signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MILLIS) : null,
+  });
+  const [status, text] = await fetch(sent)
+    .then(async (response) => /** @type {const} */ ([response.status, await response.text()]))
+    .catch(() => /** @type {const} */ ([0, ""]));
+  const error = status < 200 || status > 299 ? new ApiError(status, refusal(status, text)) : undefined;
+  dispatchEvent(new Event(error?.isOutage ? "broker-lost" : "broker-reached"));
+  if (status === 401 && path[0] === "whoami") dispatchEvent(new Event("login-ended"));
+  // A missing right and an ended login look alike, and only the second is refused here too.
+  else if (status === 401 && path[0] !== "login") await get(["whoami"]);
+  if (error) throw error;
+  return text;
+}
+
+/** @param {number} status @param {string} text */
+function refusal(status, text) {
+  if (status === 0) return "The broker cannot be reached.";
+  try {
+    return String(JSON.parse(text).reason ?? text);
+  } catch {
+    return `The answer was HTTP status ${status}.`;
+  }
+}
+
+/** @param {string} text */
+const parse = (text) => (text ? JSON.parse(text) : undefined);
+
+/** @template T @param {string[]} path @param {Query} [query] @returns {Promise<T>} */
+export const get = async (path, query) => parse(await request("GET", path, { query }));
+
+/** @template T @param {string[]} path @param {unknown} [body] @returns {Promise<T>} */
+export const post = async (path, body) => parse(await request("POST", path, { body: JSON.stringify(body) }));
+
+/** @param {string[]} path @param {unknown} body */
+export const put = (path, body) => request("PUT", path, { body: JSON.stringify(body) });
+
+/** @param {string[]} path */
+export const remove = (path) => request("DELETE", path);
+
+/** @template Row @param {string[]} path @param {number} size @param {Query} [query] @returns {Promise<Paged<Row>>} */
+export const firstPage = (path, size, query) => get(path, { ...query, page: 1, page_size: size });
+
+/** The path of a list, in one virtual host or in all. @param {string} list @param {string} vhost */
+export const within = (list, vhost) => (vhost ? [list, vhost] : [list]);
+
+/** Names to offer for what has been typed. @param {string[]} path @param {string} typed */
+export async function suggestions(path, typed) {
+  /** @type {Paged<{ name: string }>} */
+  const { items } = await firstPage(path, 30, { name: typed, columns: "name", sort: "name" });
+  return items.map(({ name }) => name).filter(Boolean);
+}
+
+/** @param {{ message_stats?: MessageStats }} object @param {string} event */
+export const rateOf = (object, event) => object.message_stats?.[`${event}_details`]?.rate ?? 0;
+
+/** The rows of a list that have exactly these names. @template {{ name: string }} Row @param {string[]} path @param {string[]} names */
+export async function named(path, names) {
+  if (names.length === 0) return [];
+  const patterns = [...new Set(names)].map((name) => name.replaceAll(/[\\.+*?()|[\]{}^$]/g, "\\$&"));
+  /** @type {Row[]} */
+  const rows = await get(path, { name: `^(${patterns.join("|")})$`, use_regex: true });
+  return rows.filter(({ name }) => names.includes(name));
+}
+
+/** The API adds and replaces with the same request, and adding must not replace. @param {string[]} path @param {string} name */
+export async function refuseIfTaken(path, name) {
+  if ((await named(path, [name])).length > 0) throw new Error(`The name “${name}” is taken.`);
+}

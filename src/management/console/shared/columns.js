@@ -1,0 +1,60 @@
+// Columns that several tables have.
+
+import { rateOf } from "./api.js";
+import { count, rate } from "./format.js";
+import { badge, badges, muted } from "./parts.js";
+import { spansVhosts } from "./session.js";
+
+/** @import { Page } from "./page.js" */
+/** @import { Column } from "./table.js" */
+/** @import { Declared, MessageStats } from "./types.js" */
+
+/** @param {Page} page @returns {Column<{ vhost: string }> | false} */
+export const vhostColumn = (page) =>
+  spansVhosts(page) && { title: "Vhost", sort: "vhost", minor: true, cell: (row) => muted(row.vhost) };
+
+/**
+ * @template {string} Name
+ * @param {string} title @param {Name} field @param {boolean} [minor] @returns {Column<{ [_ in Name]?: number }>}
+ */
+export const countColumn = (title, field, minor) => ({
+  title,
+  sort: field,
+  numeric: true,
+  minor,
+  cell: (row) => count(row[field]),
+});
+
+/** @param {string} title @param {string} event @param {boolean} [minor] @returns {Column<{ message_stats?: MessageStats }>} */
+export const rateColumn = (title, event, minor = true) => ({
+  title,
+  sort: `message_stats.${event}_details.rate`,
+  numeric: true,
+  minor,
+  cell: (row) => rate(rateOf(row, event)),
+});
+
+/** Short names for the arguments that change how a queue or an exchange behaves. */
+const ARGUMENT_BADGES = {
+  "x-message-ttl": "TTL",
+  "x-expires": "expires",
+  "x-max-length": "max length",
+  "x-max-length-bytes": "max bytes",
+  "x-dead-letter-exchange": "DLX",
+  "x-max-priority": "priority",
+  "x-single-active-consumer": "single consumer",
+  "alternate-exchange": "alternate",
+};
+
+/** @param {Declared & { exclusive?: boolean, internal?: boolean }} object */
+export function features(object) {
+  const known = Object.entries(ARGUMENT_BADGES).filter(([name]) => name in object.arguments);
+  return badges(
+    badge(object.durable ? "durable" : "transient"),
+    object.auto_delete && badge("auto-delete"),
+    object.exclusive && badge("exclusive"),
+    object.internal && badge("internal"),
+    known.map(([name, text]) => badge(text, "plain", `${name}: ${object.arguments[name]}`)),
+    object.policy && badge(object.policy, "accent", "Policy"),
+  );
+}

@@ -1,0 +1,100 @@
+// One message: where it came from, its properties, how it died if it did, and its body.
+
+import { h } from "./dom.js";
+import { bytes, count, exchangeName, literal, micros, moment } from "./format.js";
+import { queueLink } from "./links.js";
+import { badge, code, entries, facts, muted, note } from "./parts.js";
+import { table } from "./table.js";
+
+/** @import { Message, Table } from "./types.js" */
+
+const JSON_TOKEN = /"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:"]+/g;
+/** Deeper levels are not indented further, or a body of brackets would grow with the square of its size. */
+const INDENT_MAX = 20;
+
+/** Indents JSON without reading its values, which would round long numbers. @param {string} text */
+function indentJson(text) {
+  try {
+    if (typeof JSON.parse(text) !== "object") return undefined;
+  } catch {
+    return undefined;
+  }
+  const tokens = text.match(JSON_TOKEN) ?? [];
+  let depth = 0;
+  const newLine = () => `\n${"  ".repeat(Math.min(depth, INDENT_MAX))}`;
+  return tokens.map((token, index) => {
+    if (token === "{" || token === "[") return ++depth && token + newLine();
+    if (token === "}" || token === "]") {
+      depth -= 1;
+      return newLine() + token;
+    }
+    if (token === ",") return token + newLine();
+    if (token === ":") return ": ";
+    return h("span", { class: tokens[index + 1] === ":" ? "json-key" : "json-value" }, token);
+  });
+}
+
+/** @param {Message} message */
+function body({ payload, payload_encoding: encoding, payload_bytes: size }) {
+  if (size === 0) return note("The body is empty.");
+  const isBinary = encoding === "base64";
+  const shown = isBinary ? atob(payload).length : new TextEncoder().encode(payload).length;
+  return [
+    h("pre", { tabindex: 0, "aria-label": "Body" }, (!isBinary && indentJson(payload)) || payload),
+    isBinary && note("The body is not text, so it is shown in Base64."),
+    shown < size && note(`These are the first ${bytes(shown)} of ${bytes(size)}.`),
+  ];
+}
+
+/** The `x-death` header, if it has the shape that the broker gives it. @param {unknown} header @returns {Table[] | undefined} */
+const deathsIn = (header) =>
+  Array.isArray(header) && header.length > 0 && header.every((death) => typeof death?.queue === "string")
+    ? header
+    : undefined;
+
+/** @param {string} vhost @param {Table[]} deaths */
+function deathHistory(vhost, deaths) {
+  return table(
+    [
+      { title: "Died in", cell: (death) => queueLink(vhost, String(death.queue)) },
+      { title: "Reason", cell: (death) => badge(literal(death.reason), "warn") },
+      { title: "Times", numeric: true, cell: (death) => count(Number(death.count)) },
+      { title: "First at", minor: true, cell: (death) => moment(Number(death.time) * 1000) },
+      { title: "Sent to", minor: true, cell: (death) => exchangeName(String(death.exchange)) },
+      { title: "With key", minor: true, cell: (death) => code([death["routing-keys"]].flat().map(literal).join(", ")) },
+    ],
+    deaths,
+  );
+}
+
+/** @param {string} vhost @param {Message} message @param {number} position From 1. @param {boolean} open */
+export function messageView(vhost, message, position, open) {
+  const { headers = {}, ...properties } = message.properties;
+  const deaths = deathsIn(headers["x-death"]);
+  const others = Object.entries(headers).filter(([name]) => !deaths || !/^x-(death$|(first|last)-death-)/.test(name));
+  const summary = h(
+    "summary",
+    {},
+    muted(count(position)),
+    code(message.routing_key || '""'),
+    h("span", { class: "preview" }, message.payload_encoding === "string" && message.payload.slice(0, 200)),
+    deaths && badge("dead letter", "warn"),
+    message.redelivered && badge("redelivered"),
+    muted(bytes(message.payload_bytes)),
+  );
+  const details = facts([
+    ["Exchange", exchangeName(message.exchange)],
+    ["In the queue for", message.age !== undefined && micros(message.age)],
+    ["Due", typeof message.due === "number" && moment(message.due)],
+    ["Properties", entries(properties) ?? false],
+    ["Headers", entries(Object.fromEntries(others)) ?? false],
+  ]);
+  return h(
+    "details",
+    { class: "message", open },
+    summary,
+    details,
+    deaths && deathHistory(vhost, deaths),
+    body(message),
+  );
+}

@@ -1,0 +1,103 @@
+// What a view is given: its address, and regions that keep themselves up to date until the user leaves.
+
+import { ApiError, reasonOf } from "./api.js";
+import { h, holdsSelection, patch } from "./dom.js";
+import { href } from "./links.js";
+import { empty } from "./parts.js";
+
+/** @import { Child } from "./dom.js" */
+/** @import { Query } from "./links.js" */
+
+const REFRESH_MILLIS = 2000;
+
+export class Page {
+  #left = false;
+  /** @type {(() => Promise<void>)[]} */
+  #regions = [];
+
+  /** @param {string} hash */
+  constructor(hash) {
+    const [path, ...query] = hash.slice(1).split("?");
+    /** The view's name, and then those of its object. */
+    this.segments = path.split("/").filter(Boolean).map(decode);
+    this.query = Object.fromEntries(new URLSearchParams(query.join("?")));
+  }
+
+  /** The virtual host that the view is confined to, or nothing for all. */
+  get vhost() {
+    return this.query.vhost ?? "";
+  }
+
+  /** Notes a filter or a choice in the address, and shows its effect. @param {Query} changes */
+  setQuery(changes) {
+    for (const [name, value] of Object.entries(changes)) this.query[name] = value ? String(value) : "";
+    history.replaceState(null, "", href(this.segments, this.query));
+    return this.refresh();
+  }
+
+  async refresh() {
+    await Promise.all(this.#regions.map((update) => update()));
+  }
+
+  leave() {
+    this.#left = true;
+  }
+
+  /**
+   * A region that loads and draws itself again and again. Inputs belong outside it.
+   * @template T @param {() => Promise<T>} load @param {(data: T) => Child} draw
+   */
+  live(load, draw) {
+    const region = h("div", { class: "stack", "aria-busy": "true" });
+    let latest = 0;
+    let timer = 0;
+
+    const fetchContent = async () => {
+      try {
+        return draw(await load());
+      } catch (error) {
+        if (!(error instanceof ApiError)) reportError(error);
+        // The shell says that the broker is out of reach, and the last figures stay.
+        else if (error.isOutage) return undefined;
+        return failure(error);
+      }
+    };
+
+    /** @param {boolean} asked Whether the user did something, rather than time passing. */
+    const update = async (asked) => {
+      clearTimeout(timer);
+      if (this.#left) return;
+      const turn = ++latest;
+      const started = performance.now();
+      const content = asked || !document.hidden ? await fetchContent() : undefined;
+      if (turn !== latest) return;
+      if (content !== undefined && (asked || !holdsSelection(region))) {
+        patch(region, content);
+        region.removeAttribute("aria-busy");
+      }
+      // What is costly to answer is asked for less often.
+      timer = setTimeout(update, Math.max(REFRESH_MILLIS, 4 * Math.min(performance.now() - started, 3000)), false);
+    };
+
+    this.#regions.push(() => update(true));
+    void update(true);
+    return region;
+  }
+}
+
+/** @param {string} segment */
+function decode(segment) {
+  try {
+    return decodeURIComponent(segment);
+  } catch {
+    // Typed by hand, with a bare percent sign.
+    return segment;
+  }
+}
+
+/** @param {unknown} error */
+function failure(error) {
+  const status = error instanceof ApiError ? error.status : 0;
+  if (status === 404) return empty("Not found", "It does not exist, or no longer does.");
+  return empty(status === 401 ? "Not allowed" : "This cannot be shown", reasonOf(error));
+}

@@ -1,0 +1,113 @@
+// Figures over time: the broker's own history, or what a page has seen of one object since it was opened.
+
+import { get, within } from "./api.js";
+import { chart } from "./chart.js";
+import { brief, clock, count, micros, rate } from "./format.js";
+import { segments } from "./parts.js";
+
+/** @import { Figure } from "./format.js" */
+/** @import { Page } from "./page.js" */
+/** @import { Sample } from "./types.js" */
+
+const MINUTE = 60_000;
+const KEPT_MILLIS = 10 * MINUTE;
+/** Samples that lie further apart are not joined. */
+const GAP_MILLIS = 15_000;
+
+export const RATES = { format: rate, formatTick: brief };
+export const COUNTS = { format: count, formatTick: brief };
+export const TIMES = { format: micros, log: true };
+
+/** @template {{ timestamp: number }} Point */
+export class Timeline {
+  /** @type {Point[]} */
+  points = [];
+
+  /** @param {Page} page */
+  constructor(page) {
+    this.page = page;
+  }
+
+  /** @param {Point[]} points Oldest first. */
+  add(...points) {
+    const known = this.points.at(-1)?.timestamp ?? 0;
+    const all = [...this.points, ...points.filter(({ timestamp }) => timestamp > known)];
+    const newest = all.at(-1)?.timestamp ?? 0;
+    this.points = all.filter(({ timestamp }) => timestamp >= newest - KEPT_MILLIS);
+  }
+
+  get #minutes() {
+    return [5, 10].find((minutes) => minutes === Number(this.page.query.minutes)) ?? 1;
+  }
+
+  spanChoice() {
+    const options = { 1: "1 min", 5: "5 min", 10: "10 min" };
+    return segments("Time span", options, String(this.#minutes), (minutes) => this.page.setQuery({ minutes }));
+  }
+
+  /**
+   * @param {string} label @param {{ format: (value: Figure) => string }} scale
+   * @param {Record<string, (point: Point) => Figure>} lines
+   */
+  chart(label, scale, lines) {
+    const to = this.points.at(-1)?.timestamp ?? Date.now();
+    const from = to - this.#minutes * MINUTE;
+    const shown = this.points.filter(({ timestamp }) => timestamp >= from);
+    const slots = shown.flatMap((point, index) => {
+      const { timestamp } = point;
+      const isAfterGap = index > 0 && timestamp - shown[index - 1].timestamp > GAP_MILLIS;
+      return [...(isAfterGap ? [{ timestamp: timestamp - GAP_MILLIS, point: undefined }] : []), { timestamp, point }];
+    });
+    const stride = (to - from) / 4;
+    const ticks = [0, 1, 2, 3].map((step) => (Math.ceil(from / stride) + step) * stride);
+    return chart({
+      ...scale,
+      label,
+      xs: slots.map(({ timestamp }) => timestamp),
+      axis: { from, to, ticks: ticks.filter((tick) => tick < to - stride / 4), format: clock },
+      series: Object.entries(lines).map(([name, read]) => ({
+        name,
+        values: slots.map(({ point }) => point && read(point)),
+      })),
+      whenEmpty: "Nothing measured in this time",
+    });
+  }
+}
+
+/** @extends {Timeline<Sample>} */
+export class BrokerHistory extends Timeline {
+  /** @param {string} vhost */
+  async load(vhost) {
+    /** @type {Sample[]} */
+    const samples = await get(within("history", vhost), { since: this.points.at(-1)?.timestamp });
+    this.add(...samples);
+  }
+
+  ratesChart() {
+    return this.chart("Message rates", RATES, {
+      Published: ({ rates }) => rates.publish,
+      Delivered: ({ rates }) => rates.deliver_get,
+      Acked: ({ rates }) => rates.ack,
+      Redelivered: ({ rates }) => rates.redeliver,
+      Unroutable: ({ rates }) => rates.unroutable,
+    });
+  }
+
+  depthChart() {
+    return this.chart("Queued messages", COUNTS, {
+      Ready: (sample) => sample.messages_ready,
+      Unacked: (sample) => sample.messages_unacknowledged,
+    });
+  }
+}
+
+/** @template T @extends {Timeline<T & { timestamp: number }>} */
+export class Watch extends Timeline {
+  /** Loads the object, and remembers it for the charts. @param {string[]} path */
+  async load(path) {
+    /** @type {T} */
+    const object = await get(path);
+    this.add({ ...object, timestamp: Date.now() });
+    return object;
+  }
+}

@@ -1,0 +1,188 @@
+// What the HTTP API answers, as far as the console reads it. Times are microseconds, and timestamps milliseconds.
+
+/** @typedef {Record<string, unknown>} Table */
+/** @typedef {Record<string, { rate: number } | undefined>} MessageStats Only the `_details` are read. */
+/** @template Row @typedef {{ items: Row[], page: number, filtered_count: number, total_count: number }} Paged */
+
+/** @typedef {{ count: number, p50: number, p90: number, p99: number, p999: number, max: number }} Summary */
+/** @typedef {Summary & { buckets?: [bound: number, count: number][] }} Distribution */
+
+/**
+ * @typedef {object} Overview
+ * @property {string} cluster_name
+ * @property {string} product_version
+ * @property {string[]} alarms
+ * @property {Record<"connections" | "channels" | "exchanges" | "queues" | "consumers", number>} object_totals
+ * @property {{ protocol: string, ip_address: string, port: number }[]} [listeners]
+ */
+
+/**
+ * @typedef {Record<"uptime" | "mem_used" | "mem_limit" | "disk_free" | "disk_free_limit" | "fd_used" | "fd_total", number>
+ *   & { name: string, mem_alarm: boolean, disk_free_alarm: boolean }} BrokerNode
+ */
+
+/** @typedef {"turn" | "socket_to_socket" | "sync"} Measure */
+/** @typedef {Record<Measure, Distribution | null> & { busy: number }} Load */
+/** @typedef {{ timestamp: number, length: number, cpu: number, activity: string }} LongTurn */
+/**
+ * @typedef {Load & { reactor: number, core: number | null, connections: number, queues: number, long_turns: LongTurn[] }} Reactor
+ */
+
+/**
+ * @typedef {object} Sample
+ * @property {number} timestamp
+ * @property {number} messages_ready
+ * @property {number} messages_unacknowledged
+ * @property {Record<string, number>} rates
+ * @property {Load[]} [reactors]
+ */
+
+/**
+ * @typedef {object} Declared
+ * @property {string} vhost
+ * @property {string} name
+ * @property {string} type
+ * @property {boolean} durable
+ * @property {boolean} auto_delete
+ * @property {Table} arguments
+ * @property {string | null} [policy]
+ * @property {MessageStats} [message_stats]
+ */
+
+/** @typedef {Declared & { internal: boolean, alternate_exchange: string | null }} Exchange */
+
+/**
+ * @typedef {object} QueueState
+ * @property {boolean} exclusive
+ * @property {string} state
+ * @property {number} reactor
+ * @property {number} consumers
+ * @property {number} messages
+ * @property {number} messages_ready
+ * @property {number} messages_unacknowledged
+ * @property {number} messages_delayed
+ * @property {number} message_bytes
+ * @property {number} memory
+ * @property {string | null} [operator_policy]
+ * @property {string | null} dead_letter_exchange
+ * @property {string | null} dead_letter_routing_key
+ * @property {Table} [settings]
+ * @property {Consumer[]} [consumer_details]
+ * @property {{ wait: Distribution | null, ack: Distribution | null, oldest_age: number | null }} [latency]
+ */
+
+/** @typedef {Declared & QueueState} Queue */
+
+/**
+ * @typedef {object} Binding
+ * @property {string} vhost
+ * @property {string} source
+ * @property {string} destination
+ * @property {"queue" | "exchange"} destination_type
+ * @property {string} routing_key
+ * @property {Table} arguments
+ * @property {string} properties_key
+ */
+
+/**
+ * @typedef {object} Connection
+ * @property {string} name
+ * @property {string} vhost
+ * @property {string} user
+ * @property {string} state
+ * @property {string} protocol
+ * @property {string} auth_mechanism
+ * @property {string} peer_host
+ * @property {number} peer_port
+ * @property {boolean} ssl
+ * @property {number} channels
+ * @property {number} channel_max
+ * @property {number} frame_max
+ * @property {number} timeout
+ * @property {number} connected_at
+ * @property {number} reactor
+ * @property {Table} client_properties
+ * @property {{ rate: number }} [recv_oct_details]
+ * @property {{ rate: number }} [send_oct_details]
+ */
+
+/**
+ * @typedef {object} Channel
+ * @property {string} name
+ * @property {number} number
+ * @property {string} vhost
+ * @property {string} user
+ * @property {string} state
+ * @property {boolean} confirm
+ * @property {boolean} transactional
+ * @property {number} reactor
+ * @property {number} consumer_count
+ * @property {number} prefetch_count
+ * @property {number} messages_unacknowledged
+ * @property {number} messages_unconfirmed
+ * @property {{ name: string, peer_host: string, peer_port: number }} connection_details
+ * @property {Consumer[]} [consumer_details]
+ * @property {MessageStats} [message_stats]
+ */
+
+/**
+ * @typedef {object} Consumer
+ * @property {string} consumer_tag
+ * @property {{ vhost: string, name: string }} queue
+ * @property {{ name: string, number: number, peer_host: string, peer_port: number }} channel_details
+ * @property {boolean} active
+ * @property {boolean} ack_required
+ * @property {boolean} exclusive
+ * @property {number} prefetch_count
+ * @property {Table} arguments
+ */
+
+/**
+ * @typedef {object} Message
+ * @property {string} exchange
+ * @property {string} routing_key
+ * @property {boolean} redelivered
+ * @property {Table & { headers?: Table }} properties
+ * @property {string} payload
+ * @property {"string" | "base64"} payload_encoding
+ * @property {number} payload_bytes
+ * @property {number} [age]
+ * @property {number | null} [due]
+ */
+
+/** @typedef {{ total: number, skipped: number, offset: number, items: Message[] }} Peek */
+
+/**
+ * @typedef {object} Explanation
+ * @property {boolean} routed
+ * @property {string[]} queues
+ * @property {string | null} reason
+ * @property {{ name: string, outcome: string, alternate_exchange: string | null }[]} exchanges
+ * @property {(Binding & { matched: boolean })[]} bindings
+ */
+
+/**
+ * @typedef {Record<"vhost" | "reason" | "exchange" | "routing_key" | "sender", string>
+ *   & { timestamp: number, queue: string | null }} Drop
+ */
+
+/** @typedef {{ name: string, tags: string[], password_hash?: string, hashing_algorithm?: string }} User */
+/** @typedef {Record<"user" | "vhost" | "configure" | "write" | "read", string>} Permission */
+/** @typedef {Record<"user" | "vhost" | "exchange" | "write" | "read", string>} TopicPermission */
+/** @typedef {{ vhost?: string, user?: string, value: Record<string, number> }} Limits */
+
+/**
+ * @typedef {object} Vhost
+ * @property {string} name
+ * @property {string} description
+ * @property {string[]} tags
+ * @property {string} default_queue_type
+ * @property {number} [messages_ready]
+ * @property {number} [messages_unacknowledged]
+ * @property {MessageStats} [message_stats]
+ */
+
+/**
+ * @typedef {{ vhost: string, name: string, pattern: string, "apply-to": string, priority: number, definition: Table,
+ *   inert_keys?: string[] }} Policy
+ */

@@ -1,0 +1,194 @@
+// What surrounds every view: the menu, the choice of virtual host, and warnings about the broker.
+
+import { MENU } from "./routes.js";
+import { ApiError, get } from "./shared/api.js";
+import { h, patch, replace, svg } from "./shared/dom.js";
+import { select } from "./shared/fields.js";
+import { go, href } from "./shared/links.js";
+import { Page } from "./shared/page.js";
+import { button, empty, heading } from "./shared/parts.js";
+import { may, refreshSession, session } from "./shared/session.js";
+
+/** @import { Route } from "./routes.js" */
+/** @import { Overview } from "./shared/types.js" */
+
+const CHECK_MILLIS = 5000;
+
+export const brand = () => [h("img", { src: "console/icon.svg", alt: "", width: 26, height: 26 }), "Leveret"];
+
+/** @param {Route} route */
+const isAllowed = (route) => !route.tag || may(route.tag);
+
+/** @param {Page} page */
+function viewOf(page) {
+  const [path = "", ...names] = page.segments;
+  const route = Object.values(MENU)
+    .flat()
+    .find((candidate) => candidate.path === path);
+  const view = route?.views[names.length];
+  if (!route || !view) return [heading("Not found"), empty("There is no such view", "Choose one from the menu.")];
+  if (!isAllowed(route)) return [heading(route.title), empty("Not allowed", `This view needs the ${route.tag} tag.`)];
+  return view(page, ...names);
+}
+
+/** @param {Page} page @param {string} vhost */
+function menu(page, vhost) {
+  return Object.entries(MENU).map(([group, routes]) => [
+    h("p", {}, group),
+    routes.filter(isAllowed).map(({ path, title, icon }) => {
+      const attributes = { href: href([path], { vhost }), "aria-current": path === (page.segments[0] ?? "") && "page" };
+      return h(
+        "a",
+        attributes,
+        svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: icon })),
+        title,
+      );
+    }),
+  ]);
+}
+
+function themeChoice() {
+  const { dataset } = document.documentElement;
+  const choice = select(
+    [
+      ["", "System theme"],
+      ["light", "Light"],
+      ["dark", "Dark"],
+    ],
+    dataset.theme,
+    { "aria-label": "Theme" },
+  );
+  choice.addEventListener("change", () => localStorage.setItem("leveret.theme", (dataset.theme = choice.value)));
+  return choice;
+}
+
+class Shell {
+  #page = new Page("");
+  /** The virtual host that the menu's links are confined to. It outlasts visits to single objects. */
+  #vhost = "";
+  /** @type {string[]} */
+  #alarms = [];
+  #isLost = false;
+
+  #main = h("main", { class: "stack", tabindex: -1 });
+  #nav = h("nav", { "aria-label": "Views" });
+  #scope = h("div", { class: "scope" });
+  #warnings = h("div", { class: "warnings", role: "alert" });
+  #toggle = h(
+    "button",
+    { type: "button", class: "menu-toggle", onclick: () => this.#unfold(this.#toggle.ariaExpanded !== "true") },
+    "Menu",
+  );
+
+  /** @param {() => unknown} logOut @param {AbortSignal} signal Closes it. */
+  open(logOut, signal) {
+    const account = h(
+      "footer",
+      {},
+      h("div", {}, h("span", { class: "name" }, session.user.name), button("Log out", logOut, "small quiet")),
+      themeChoice(),
+    );
+    const top = h("header", {}, h("a", { class: "brand", href: "#/" }, brand()), this.#toggle);
+    replace(
+      document.body,
+      button("Skip to the content", () => this.#main.focus(), "skip"),
+      h(
+        "div",
+        { class: "shell" },
+        h("aside", {}, top, this.#scope, this.#nav, account),
+        h("div", {}, this.#warnings, this.#main),
+      ),
+      h("div", { class: "toasts", role: "status" }),
+    );
+
+    addEventListener("hashchange", () => this.#navigate(), { signal });
+    addEventListener("broker-lost", () => this.#setLost(true), { signal });
+    addEventListener("broker-reached", () => this.#setLost(false), { signal });
+    addEventListener("broker-changed", () => Promise.all([this.#page.refresh(), this.#check()]), { signal });
+    addEventListener("visibilitychange", () => document.hidden || this.#page.refresh(), { signal });
+    addEventListener("keydown", focusFilter, { signal });
+    const timer = setInterval(() => document.hidden || this.#check(), CHECK_MILLIS);
+    signal.addEventListener("abort", () => {
+      clearInterval(timer);
+      this.#page.leave();
+    });
+    this.#navigate();
+    void this.#check();
+  }
+
+  #navigate() {
+    this.#page.leave();
+    this.#page = new Page(location.hash);
+    if (this.#page.segments.length <= 1) this.#vhost = this.#page.vhost;
+    document.querySelector("dialog")?.close();
+    this.#unfold(false);
+    replace(this.#main, viewOf(this.#page));
+    this.#drawMenu();
+    this.#main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+
+  /** On a phone, the menu folds away. @param {boolean} open */
+  #unfold(open) {
+    this.#toggle.ariaExpanded = String(open);
+  }
+
+  #drawMenu() {
+    patch(this.#nav, menu(this.#page, this.#vhost));
+    const names = [...new Set([...session.vhosts, this.#vhost])].filter(Boolean);
+    const choice = select([["", "All virtual hosts"], ...names], this.#vhost, {
+      "aria-label": "Show virtual host",
+      "data-key": JSON.stringify([this.#vhost, names]),
+      onchange: (/** @type {{ target: HTMLSelectElement }} */ { target }) =>
+        go(this.#page.segments.slice(0, 1), { vhost: target.value }),
+    });
+    patch(this.#scope, choice);
+  }
+
+  /** @param {boolean} isLost */
+  #setLost(isLost) {
+    this.#isLost = isLost;
+    this.#main.classList.toggle("stale", isLost);
+    this.#drawWarnings();
+  }
+
+  #drawWarnings() {
+    const alarms = this.#alarms.map((alarm) =>
+      h("p", {}, h("strong", {}, `The ${alarm} alarm is on. `), "Publishers are blocked until it clears."),
+    );
+    patch(
+      this.#warnings,
+      this.#isLost ? h("p", {}, h("strong", {}, "The broker cannot be reached. "), "Trying again…") : alarms,
+    );
+  }
+
+  async #check() {
+    try {
+      await refreshSession();
+      /** @type {Overview} */
+      const { alarms } = await get(["overview"]);
+      this.#alarms = alarms;
+    } catch (error) {
+      // The API client has announced an outage or an ended login.
+      if (!(error instanceof ApiError)) throw error;
+    }
+    this.#drawMenu();
+    this.#drawWarnings();
+  }
+}
+
+/** The slash key goes to the view's filter. @param {KeyboardEvent} event */
+function focusFilter(event) {
+  const filter = document.querySelector("main input[type=search]");
+  const isTyping = event.target instanceof Element && event.target.closest("input, textarea, select, dialog");
+  if (event.key !== "/" || isTyping || !(filter instanceof HTMLElement)) return;
+  event.preventDefault();
+  filter.focus();
+}
+
+/** Takes over the page, until the function that it returns is called. @param {() => unknown} logOut */
+export function openShell(logOut) {
+  const lifetime = new AbortController();
+  new Shell().open(logOut, lifetime.signal);
+  return () => lifetime.abort();
+}

@@ -1,0 +1,75 @@
+import { within } from "../shared/api.js";
+import { countColumn } from "../shared/columns.js";
+import { count } from "../shared/format.js";
+import { channelLink, queueLink } from "../shared/links.js";
+import { pagedList } from "../shared/list.js";
+import { badge, badges, code, empty, entries, heading, muted, note } from "../shared/parts.js";
+import { spansVhosts } from "../shared/session.js";
+import { table } from "../shared/table.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Column } from "../shared/table.js" */
+/** @import { Consumer } from "../shared/types.js" */
+
+const SHOWN_WITH_OWNER = 25;
+
+/** @type {Record<"queue" | "tag" | "channel" | "mode" | "prefetch", Column<Consumer>>} */
+const COLUMNS = {
+  queue: { title: "Queue", sort: "queue.name", cell: ({ queue }) => queueLink(queue.vhost, queue.name) },
+  tag: { title: "Tag", sort: "consumer_tag", minor: true, cell: (consumer) => code(consumer.consumer_tag) },
+  channel: {
+    title: "Channel",
+    sort: "channel_details.name",
+    cell: ({ channel_details: it }) => channelLink(it.name, `${it.peer_host}:${it.peer_port} (${it.number})`),
+  },
+  mode: {
+    title: "Mode",
+    minor: true,
+    cell: (consumer) =>
+      badges(
+        badge(consumer.ack_required ? "acks" : "no acks"),
+        consumer.exclusive && badge("exclusive"),
+        !consumer.active && badge("standing by", "warn"),
+        entries(consumer.arguments),
+      ),
+  },
+  prefetch: countColumn("Prefetch", "prefetch_count"),
+};
+
+/** @param {Consumer} consumer */
+const key = (consumer) => [consumer.channel_details.name, consumer.consumer_tag];
+
+/** @param {Page} page */
+export function consumerList(page) {
+  const { queue, ...others } = COLUMNS;
+  return [
+    heading("Consumers"),
+    pagedList(page, {
+      noun: "consumers",
+      path: within("consumers", page.vhost),
+      key,
+      columns: [
+        queue,
+        spansVhosts(page) && {
+          title: "Vhost",
+          sort: "queue.vhost",
+          minor: true,
+          cell: (row) => muted(row.queue.vhost),
+        },
+        ...Object.values(others),
+      ],
+      whenEmpty: () => empty("No consumers", "Have a client consume from a queue, and it shows up here."),
+    }),
+  ];
+}
+
+/** The consumers of one queue or channel, if it has any. @param {Consumer[] | undefined} consumers @param {"queue" | "channel"} owner */
+export function consumerTable(consumers, owner) {
+  if (!consumers?.length) return false;
+  const others = Object.values(COLUMNS).filter((column) => column !== COLUMNS[owner]);
+  const hidden = consumers.length - SHOWN_WITH_OWNER;
+  return [
+    table(others, consumers.slice(0, SHOWN_WITH_OWNER), { key }),
+    hidden > 0 && note(`The list of consumers has the other ${count(hidden)}.`),
+  ];
+}

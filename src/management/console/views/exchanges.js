@@ -1,0 +1,106 @@
+import { bind, bindingTable } from "../actions/bindings.js";
+import { declareExchange } from "../actions/declare.js";
+import { publish } from "../actions/messages.js";
+import { rateOf, remove, within } from "../shared/api.js";
+import { features, rateColumn, vhostColumn } from "../shared/columns.js";
+import { confirm } from "../shared/form.js";
+import { exchangeName } from "../shared/format.js";
+import { exchangeLink, go, policyLink } from "../shared/links.js";
+import { pagedList, shortList } from "../shared/list.js";
+import { button, card, columns, crumbs, empty, entries, facts, heading, note } from "../shared/parts.js";
+import { peekCard } from "../shared/peek.js";
+import { homeVhost } from "../shared/session.js";
+import { RATES, Watch } from "../shared/timeline.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Binding, Exchange } from "../shared/types.js" */
+
+/** @param {Page} page */
+export function exchangeList(page) {
+  return [
+    heading("Exchanges", { actions: button("Add exchange", () => declareExchange(homeVhost(page)), "primary") }),
+    pagedList(page, {
+      noun: "exchanges",
+      path: within("exchanges", page.vhost),
+      key: (/** @type {Exchange} */ exchange) => [exchange.vhost, exchange.name],
+      columns: [
+        { title: "Name", sort: "name", cell: (exchange) => exchangeLink(exchange.vhost, exchange.name) },
+        vhostColumn(page),
+        { title: "Type", sort: "type", cell: (exchange) => exchange.type },
+        { title: "Features", minor: true, cell: features },
+        rateColumn("In", "publish_in", false),
+        rateColumn("Out", "publish_out"),
+      ],
+      whenEmpty: () => empty("No exchanges", "Ask an administrator for permissions in a virtual host."),
+    }),
+  ];
+}
+
+/** @param {Page} page @param {string} vhost @param {string} segment */
+export function exchangePage(page, vhost, segment) {
+  const name = segment === "amq.default" ? "" : segment;
+  const path = ["exchanges", vhost, segment];
+  /** @type {Watch<Exchange>} */
+  const watch = new Watch(page);
+  const delayed = peekCard(vhost, path, { delayed: "Delayed" });
+
+  /** @param {"source" | "destination"} ownEnd @param {"source" | "destination"} otherEnd */
+  const bindings = (ownEnd, otherEnd) =>
+    name &&
+    shortList(page, ownEnd, [...path, "bindings", ownEnd], (/** @type {Binding[]} */ rows) =>
+      bindingTable(rows, [otherEnd]),
+    );
+  const load = () =>
+    Promise.all([watch.load(path), bindings("source", "destination"), bindings("destination", "source")]);
+
+  const content = page.live(load, ([exchange, outgoing, incoming]) => [
+    columns(
+      card(
+        "Message rates",
+        watch.chart("Message rates", RATES, {
+          In: (seen) => rateOf(seen, "publish_in"),
+          Out: (seen) => rateOf(seen, "publish_out"),
+        }),
+        watch.spanChoice(),
+      ),
+      card("Settings", settings(exchange)),
+    ),
+    name
+      ? card(
+          "Bindings",
+          outgoing || empty("No bindings", "Bind a queue, and it gets the messages that match."),
+          button("Add binding", () => bind(vhost, { source: name }), "small"),
+        )
+      : card("Bindings", note("The default exchange sends each message to the queue that its routing key names.")),
+    incoming && card("Fed by", incoming),
+    exchange.type === "x-delayed-message" && delayed,
+  ]);
+  return [heading(exchangeName(name), { above: crumbs("Exchanges", vhost), actions: actions(vhost, name) }), content];
+}
+
+/** @param {string} vhost @param {string} name */
+function actions(vhost, name) {
+  const destroy = () =>
+    confirm("Delete", "exchange", name, "Its bindings go with it, and publishing to it becomes an error.", async () => {
+      await remove(["exchanges", vhost, name]);
+      go(["exchanges"], { vhost });
+      return `Deleted ${name}`;
+    });
+  return [
+    button("Show on map", () => go(["map"], { vhost, selected: `exchange:${name}`, exchange: name || "amq.default" })),
+    name && !name.startsWith("amq.") && button("Delete", destroy, "danger"),
+    button("Publish", () => publish(vhost, name), "primary"),
+  ];
+}
+
+/** @param {Exchange} exchange */
+function settings(exchange) {
+  const { vhost, policy, alternate_exchange: alternate } = exchange;
+  return facts([
+    ["Type", exchange.type],
+    ["Features", features(exchange)],
+    ["Arguments", entries(exchange.arguments)],
+    ["Policy", policy ? policyLink(vhost, policy) : null],
+    ["Alternate exchange", typeof alternate === "string" ? exchangeLink(vhost, alternate) : null],
+  ]);
+}

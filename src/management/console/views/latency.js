@@ -1,0 +1,164 @@
+import { firstPage, get, within } from "../shared/api.js";
+import { vhostColumn } from "../shared/columns.js";
+import { h } from "../shared/dom.js";
+import { clock, exchangeName, micros } from "../shared/format.js";
+import { exchangeSegment, href, queueLink } from "../shared/links.js";
+import { shortList } from "../shared/list.js";
+import { badge, card, code, columns, empty, heading, muted, note, segments } from "../shared/parts.js";
+import { distributionChart, percentileColumns, percentileLines } from "../shared/percentiles.js";
+import { may } from "../shared/session.js";
+import { table } from "../shared/table.js";
+import { BrokerHistory, TIMES } from "../shared/timeline.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Drop, Measure, Paged, Queue, Reactor } from "../shared/types.js" */
+
+const SLOWEST_QUEUES = 10;
+const LONG_TURNS = 10;
+
+/** @type {Record<Measure, string>} */
+const MEASURES = { socket_to_socket: "Socket to socket", turn: "Turn", sync: "Disk sync" };
+/** @type {Record<Measure, string>} */
+const MEANINGS = {
+  socket_to_socket: "From waking with input to having written what came of it.",
+  turn: "One pass of a reactor's event loop. Whatever arrives meanwhile has to wait.",
+  sync: "One write to disk. The confirm of a persistent message waits for it.",
+};
+
+/** @param {Page} page */
+export function latency(page) {
+  const history = new BrokerHistory(page);
+
+  const load = async () => {
+    /** @type {[Reactor[], Paged<Queue>, import("../shared/dom.js").Child, unknown]} */
+    const [reactors, queues, drops] = await Promise.all([
+      may("monitoring") ? get(["reactors"]) : [],
+      firstPage(within("queues", page.vhost), SLOWEST_QUEUES, { sort: "latency.wait.p99", sort_reverse: true }),
+      shortList(page, "drops", within("drops", page.vhost), (/** @type {Drop[]} */ rows) => dropTable(page, rows)),
+      may("monitoring") && history.load(""),
+    ]);
+    return { reactors, drops, slowest: queues.items.filter((queue) => queue.latency?.wait) };
+  };
+
+  return page.live(load, ({ reactors, slowest, drops }) => {
+    const measure = /** @type {Measure} */ (
+      Object.hasOwn(MEASURES, page.query.measure) ? page.query.measure : "socket_to_socket"
+    );
+    const choices = [
+      segments("Measure", MEASURES, measure, (chosen) => page.setQuery({ measure: chosen })),
+      history.spanChoice(),
+    ];
+    const hasReactors = reactors.length > 0;
+    return [
+      heading("Latency", { actions: hasReactors && choices }),
+      hasReactors && reactorCards(page, history, reactors, measure),
+      card(
+        "Slowest queues",
+        slowest.length > 0
+          ? queueTable(page, slowest)
+          : empty(
+              "Nothing was delivered lately",
+              "Start a consumer, and the queues whose messages wait longest come first here.",
+            ),
+      ),
+      card(
+        "Recent drops",
+        drops ||
+          empty(
+            "No message was lost",
+            "Those that reach no queue, or die without a dead-letter exchange, are listed here.",
+          ),
+      ),
+      hasReactors && card("Long turns", longTurns(reactors)),
+    ];
+  });
+}
+
+/** @param {Page} page @param {BrokerHistory} history @param {Reactor[]} reactors @param {Measure} measure */
+function reactorCards(page, history, reactors, measure) {
+  const chosen = reactors.find(({ reactor }) => String(reactor) === page.query.reactor);
+  const options = { ...Object.fromEntries(reactors.map(({ reactor }) => [reactor, String(reactor)])), "": "Slowest" };
+  const choice =
+    reactors.length > 1 &&
+    segments("Reactor", options, String(chosen?.reactor ?? ""), (reactor) => page.setQuery({ reactor }));
+  const distributions = Object.fromEntries(
+    (chosen ? [chosen] : reactors).map((row) => [`Reactor ${row.reactor}`, row[measure]]),
+  );
+  const summaries = table(
+    [
+      { title: "Reactor", cell: (row) => `Reactor ${row.reactor}` },
+      ...percentileColumns((/** @type {Reactor} */ row) => row[measure]),
+    ],
+    reactors,
+  );
+  return [
+    columns(
+      card(
+        "Percentiles over time",
+        history.chart(MEASURES[measure], TIMES, percentileLines(measure, chosen?.reactor)),
+        choice,
+      ),
+      card(
+        "Distribution since the start",
+        distributionChart(`${MEASURES[measure]} by percentile`, distributions, "Nothing measured yet"),
+      ),
+    ),
+    card(MEASURES[measure], summaries, muted(MEANINGS[measure])),
+  ];
+}
+
+/** @param {Page} page @param {Queue[]} queues */
+function queueTable(page, queues) {
+  return table(
+    [
+      { title: "Wait for a consumer in", cell: (queue) => queueLink(queue.vhost, queue.name) },
+      vhostColumn(page),
+      ...percentileColumns((/** @type {Queue} */ queue) => queue.latency?.wait),
+      { title: "Ack p99", numeric: true, minor: true, cell: (queue) => micros(queue.latency?.ack?.p99) },
+      { title: "Oldest", numeric: true, minor: true, cell: (queue) => micros(queue.latency?.oldest_age) },
+    ],
+    queues,
+    { key: (queue) => [queue.vhost, queue.name] },
+  );
+}
+
+/** @param {Drop} drop */
+function placeOfDeath({ vhost, queue, exchange, routing_key: key }) {
+  if (queue !== null) return queueLink(vhost, queue);
+  return h("a", { href: href(["map"], { vhost, exchange: exchangeSegment(exchange), key }) }, "See why");
+}
+
+/** @param {Page} page @param {Drop[]} drops */
+function dropTable(page, drops) {
+  return table(
+    [
+      { title: "Time", minor: true, cell: (drop) => muted(clock(drop.timestamp)) },
+      { title: "Reason", cell: (drop) => badge(drop.reason, "warn") },
+      vhostColumn(page),
+      { title: "Exchange", minor: true, cell: (drop) => exchangeName(drop.exchange) },
+      { title: "Routing key", cell: (drop) => code(drop.routing_key) },
+      { title: "Queue", cell: placeOfDeath },
+      { title: "Sender", minor: true, cell: (drop) => muted(drop.sender) },
+    ],
+    drops,
+  );
+}
+
+/** @param {Reactor[]} reactors */
+function longTurns(reactors) {
+  const turns = reactors.flatMap(({ reactor, long_turns: own }) => own.map((turn) => ({ reactor, turn })));
+  if (turns.length === 0) return note("No turn of an event loop has run long.");
+  return table(
+    [
+      { title: "Time", cell: ({ turn }) => muted(clock(turn.timestamp)) },
+      { title: "Reactor", minor: true, cell: ({ reactor }) => reactor },
+      {
+        title: "Mostly spent",
+        cell: ({ turn }) => (turn.cpu < turn.length / 2 ? "waiting for the CPU" : turn.activity),
+      },
+      { title: "Length", numeric: true, cell: ({ turn }) => micros(turn.length) },
+      { title: "On the CPU", numeric: true, minor: true, cell: ({ turn }) => micros(turn.cpu) },
+    ],
+    turns.toSorted((a, b) => b.turn.timestamp - a.turn.timestamp).slice(0, LONG_TURNS),
+  );
+}

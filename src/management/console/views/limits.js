@@ -1,0 +1,91 @@
+import { vhostField } from "../actions/declare.js";
+import { get, put, remove, suggestions, within } from "../shared/api.js";
+import { choiceField, fieldRow, nameField, numberField } from "../shared/fields.js";
+import { confirm, openForm } from "../shared/form.js";
+import { count } from "../shared/format.js";
+import { userLink, vhostLink } from "../shared/links.js";
+import { button, card, columns, empty, heading } from "../shared/parts.js";
+import { homeVhost } from "../shared/session.js";
+import { table } from "../shared/table.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Limits } from "../shared/types.js" */
+
+const KINDS = {
+  vhost: {
+    title: "Virtual host",
+    link: vhostLink,
+    names: ["max-connections", "max-queues"],
+    advice: "Cap the connections or queues of a virtual host.",
+  },
+  user: {
+    title: "User",
+    link: userLink,
+    names: ["max-connections", "max-channels"],
+    advice: "Cap the connections or channels of a user.",
+  },
+};
+
+/** @typedef {{ owner: string, name?: string, value?: number }} Limit */
+
+/** @param {Page} page */
+export function limits(page) {
+  /** @returns {Promise<[Limits[], Limits[]]>} */
+  const load = () => Promise.all([get(within("vhost-limits", page.vhost)), get(["user-limits"])]);
+  return [
+    heading("Limits"),
+    page.live(load, ([vhosts, users]) =>
+      columns(limitCard("vhost", vhosts, homeVhost(page)), limitCard("user", users, "")),
+    ),
+  ];
+}
+
+/** @param {keyof KINDS} kind @param {Limits[]} all @param {string} suggested The owner to offer for a new limit. */
+function limitCard(kind, all, suggested) {
+  const { title, link, advice } = KINDS[kind];
+  const rows = all.flatMap((own) =>
+    Object.entries(own.value).map(([name, value]) => ({ owner: own[kind] ?? "", name, value })),
+  );
+
+  /** @param {Required<Limit>} limit */
+  const controls = (limit) => {
+    const clear = () =>
+      confirm("Clear", "limit", `${limit.name} of ${limit.owner}`, "There will be no limit.", async () => {
+        await remove([`${kind}-limits`, limit.owner, limit.name]);
+        return "Cleared the limit";
+      });
+    return [button("Edit", () => setLimit(kind, limit), "small quiet"), button("Clear", clear, "small quiet")];
+  };
+  const list = table(
+    [
+      { title, cell: (row) => link(row.owner) },
+      { title: "Limit", cell: (row) => row.name },
+      { title: "Value", numeric: true, cell: (row) => (row.value < 0 ? "unlimited" : count(row.value)) },
+      { title: "Actions", control: true, cell: controls },
+    ],
+    rows,
+  );
+  return card(
+    `${title} limits`,
+    rows.length > 0 ? list : empty("No limits", advice),
+    button("Set limit", () => setLimit(kind, { owner: suggested }), "small"),
+  );
+}
+
+/** @param {keyof KINDS} kind @param {Limit} old */
+function setLimit(kind, old) {
+  const owner =
+    kind === "vhost"
+      ? vhostField(old.owner)
+      : nameField("User", (typed) => suggestions(["users"], typed), { required: true, value: old.owner });
+  const name = choiceField("Limit", KINDS[kind].names, { value: old.name });
+  const value = numberField("Value", { required: true, value: old.value });
+  openForm("Set a limit", {
+    fields: [owner, fieldRow(name, value)],
+    submit: "Save",
+    async run() {
+      await put([`${kind}-limits`, owner.read(), name.read()], { value: value.read() });
+      return "Set the limit";
+    },
+  });
+}

@@ -1,0 +1,132 @@
+import { get } from "../shared/api.js";
+import { h } from "../shared/dom.js";
+import { bytes, count, micros, millis, percent } from "../shared/format.js";
+import { href } from "../shared/links.js";
+import { card, code, columns, facts, heading, meter, muted, stats } from "../shared/parts.js";
+import { percentileLines } from "../shared/percentiles.js";
+import { may } from "../shared/session.js";
+import { table } from "../shared/table.js";
+import { BrokerHistory, TIMES } from "../shared/timeline.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { BrokerNode, Overview, Reactor } from "../shared/types.js" */
+
+/** @param {Page} page */
+export function overview(page) {
+  const history = new BrokerHistory(page);
+
+  /** @returns {Promise<[Overview, BrokerNode[], Reactor[], void]>} */
+  const load = () =>
+    Promise.all([
+      get(["overview"]),
+      may("monitoring") ? get(["nodes"]) : [],
+      may("monitoring") ? get(["reactors"]) : [],
+      history.load(page.vhost),
+    ]);
+
+  return page.live(load, ([broker, [node], reactors]) => {
+    const scope = page.vhost && ` in ${page.vhost}`;
+    return [
+      heading("Overview", { actions: history.spanChoice() }),
+      totals(broker),
+      broker.object_totals.queues === 0 && firstSteps(page),
+      columns(
+        card(`Message rates${scope}`, history.ratesChart()),
+        card(`Queued messages${scope}`, history.depthChart()),
+      ),
+      node && [
+        columns(
+          card("Latency, socket to socket", history.chart("Latency", TIMES, percentileLines("socket_to_socket"))),
+          card("Resources", resources(node)),
+        ),
+        columns(card("Reactors", reactorTable(reactors)), card("Broker", about(broker, node))),
+      ],
+    ];
+  });
+}
+
+/** @param {Overview} broker */
+function totals({ object_totals: number }) {
+  return stats([
+    ["Connections", count(number.connections), href(["connections"])],
+    ["Channels", count(number.channels), href(["channels"])],
+    ["Exchanges", count(number.exchanges), href(["exchanges"])],
+    ["Queues", count(number.queues), href(["queues"])],
+    ["Consumers", count(number.consumers), href(["consumers"])],
+  ]);
+}
+
+/** @param {Page} page */
+function firstSteps({ vhost }) {
+  const map = h("a", { href: href(["map"], { vhost }) }, "build a topology on the routing map");
+  const definitions = may("administrator") && [
+    ", or ",
+    h("a", { href: href(["definitions"]) }, "import RabbitMQ's definitions"),
+  ];
+  return h("p", { class: "callout" }, "There are no queues yet. Connect an AMQP client, or ", map, definitions, ".");
+}
+
+/** @param {BrokerNode} node */
+function resources(node) {
+  /** @param {string} label @param {string} value @param {string} bound @param {number} share @param {boolean} [alarm] */
+  const gauge = (label, value, bound, share, alarm) =>
+    h(
+      "div",
+      {},
+      h("span", {}, label),
+      h("span", {}, h("strong", {}, value), muted(bound)),
+      meter(label, alarm ? 1 : share),
+    );
+  return h(
+    "div",
+    { class: "gauges" },
+    gauge(
+      "Memory",
+      bytes(node.mem_used),
+      ` used, alarm at ${bytes(node.mem_limit)}`,
+      node.mem_used / node.mem_limit,
+      node.mem_alarm,
+    ),
+    gauge(
+      "Disk",
+      bytes(node.disk_free),
+      ` free, alarm at ${bytes(node.disk_free_limit)}`,
+      node.disk_free_limit / node.disk_free,
+      node.disk_free_alarm,
+    ),
+    gauge("File descriptors", count(node.fd_used), ` of ${count(node.fd_total)}`, node.fd_used / node.fd_total),
+  );
+}
+
+/** @param {Reactor[]} reactors */
+function reactorTable(reactors) {
+  return table(
+    [
+      {
+        title: "Reactor",
+        cell: ({ reactor, core }) => [
+          h("a", { href: href(["latency"], { reactor }) }, `Reactor ${reactor}`),
+          core !== null && muted(` on core ${core}`),
+        ],
+      },
+      { title: "Busy", cell: (row) => h("span", { class: "load" }, meter("Busy", row.busy), percent(row.busy)) },
+      { title: "Connections", numeric: true, minor: true, cell: (row) => count(row.connections) },
+      { title: "Queues", numeric: true, minor: true, cell: (row) => count(row.queues) },
+      { title: "Turn p99", numeric: true, cell: (row) => micros(row.turn?.p99) },
+    ],
+    reactors,
+  );
+}
+
+/** @param {Overview} broker @param {BrokerNode} node */
+function about(broker, node) {
+  const listeners = (broker.listeners ?? []).map(({ protocol, ip_address: address, port }) =>
+    code(`${protocol} ${address.includes(":") ? `[${address}]` : address}:${port}`),
+  );
+  return facts([
+    ["Name", broker.cluster_name],
+    ["Version", `Leveret ${broker.product_version}`],
+    ["Running for", millis(node.uptime)],
+    ["Listens on", h("span", { class: "entries" }, listeners)],
+  ]);
+}

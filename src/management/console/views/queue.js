@@ -1,0 +1,136 @@
+import { bind, bindingTable } from "../actions/bindings.js";
+import { getMessages, publish } from "../actions/messages.js";
+import { rateOf, remove } from "../shared/api.js";
+import { features } from "../shared/columns.js";
+import { confirm } from "../shared/form.js";
+import { bytes, count, micros } from "../shared/format.js";
+import { exchangeLink, go, policyLink } from "../shared/links.js";
+import { shortList } from "../shared/list.js";
+import { button, card, columns, crumbs, entries, facts, heading, note, state, stats } from "../shared/parts.js";
+import { peekCard } from "../shared/peek.js";
+import { distributionChart, percentileColumns } from "../shared/percentiles.js";
+import { table } from "../shared/table.js";
+import { COUNTS, RATES, Watch } from "../shared/timeline.js";
+import { consumerTable } from "./consumers.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Binding, Queue } from "../shared/types.js" */
+
+/** @param {Page} page @param {string} vhost @param {string} name */
+export function queuePage(page, vhost, name) {
+  const path = ["queues", vhost, name];
+  /** @type {Watch<Queue>} */
+  const watch = new Watch(page);
+  const messages = peekCard(vhost, path, { ready: "Ready", unacked: "Unacked", delayed: "Delayed" });
+
+  const load = async () => ({
+    queue: await watch.load(path),
+    bindings: await shortList(page, "bindings", [...path, "bindings"], (/** @type {Binding[]} */ rows) =>
+      bindingTable(rows, ["source"]),
+    ),
+  });
+
+  const content = page.live(load, ({ queue, bindings }) => [
+    stats([
+      ["Ready", count(queue.messages_ready)],
+      ["Unacked", count(queue.messages_unacknowledged)],
+      ["Delayed", count(queue.messages_delayed)],
+      ["Consumers", count(queue.consumers)],
+      ["Oldest message", micros(queue.latency?.oldest_age)],
+    ]),
+    columns(...charts(watch)),
+    messages,
+    columns(card("How long messages wait", waiting(queue)), card("Settings", settings(queue))),
+    columns(
+      card(
+        "Bindings",
+        bindings,
+        button("Add binding", () => bind(vhost, { destination: name }), "small"),
+      ),
+      card(
+        "Consumers",
+        consumerTable(queue.consumer_details, "queue") ||
+          note("None. Messages wait here until a client consumes them."),
+      ),
+    ),
+  ]);
+  return [heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name) }), content];
+}
+
+/** @param {string} vhost @param {string} name */
+function actions(vhost, name) {
+  const purge = () =>
+    confirm("Purge", "queue", name, "All its ready messages are thrown away.", async () => {
+      await remove(["queues", vhost, name, "contents"]);
+      return `Purged ${name}`;
+    });
+  const destroy = () =>
+    confirm(
+      "Delete",
+      "queue",
+      name,
+      "Its messages and bindings go with it, and its consumers are cancelled.",
+      async () => {
+        await remove(["queues", vhost, name]);
+        go(["queues"], { vhost });
+        return `Deleted ${name}`;
+      },
+    );
+  return [
+    button("Show on map", () => go(["map"], { vhost, selected: `queue:${name}` })),
+    button("Get", () => getMessages(vhost, name)),
+    button("Purge", purge, "danger"),
+    button("Delete", destroy, "danger"),
+    button("Publish", () => publish(vhost, "", { key: name }), "primary"),
+  ];
+}
+
+/** @param {Watch<Queue>} watch */
+function charts(watch) {
+  const rates = watch.chart("Message rates", RATES, {
+    In: (queue) => rateOf(queue, "publish"),
+    Delivered: (queue) => rateOf(queue, "deliver_get"),
+    Acked: (queue) => rateOf(queue, "ack"),
+    Redelivered: (queue) => rateOf(queue, "redeliver"),
+    Died: (queue) => rateOf(queue, "dead_letter") + rateOf(queue, "discard"),
+  });
+  const depth = watch.chart("Queued messages", COUNTS, {
+    Ready: (queue) => queue.messages_ready,
+    Unacked: (queue) => queue.messages_unacknowledged,
+  });
+  return [card("Message rates", rates), card("Queued messages", depth, watch.spanChoice())];
+}
+
+/** @param {Queue} queue */
+function waiting({ latency }) {
+  const times = { "For a consumer": latency?.wait, "For the ack": latency?.ack };
+  const rows = Object.entries(times).map(([name, summary]) => ({ name, summary }));
+  return [
+    distributionChart("Waiting time by percentile", times, "Nothing was delivered lately"),
+    table(
+      [
+        { title: "Wait", cell: (row) => row.name },
+        ...percentileColumns((/** @type {typeof rows[0]} */ row) => row.summary),
+      ],
+      rows,
+    ),
+  ];
+}
+
+/** @param {Queue} queue */
+function settings(queue) {
+  const { vhost, policy, operator_policy: operatorPolicy, dead_letter_exchange: deadLetters } = queue;
+  return facts([
+    ["State", state(queue.state)],
+    ["Type", queue.type],
+    ["Features", features(queue)],
+    ["Arguments", entries(queue.arguments)],
+    ["Policy", policy ? policyLink(vhost, policy) : null],
+    ["Operator policy", operatorPolicy ? policyLink(vhost, operatorPolicy) : false],
+    ["In force", entries(queue.settings)],
+    ["Dead letters go to", typeof deadLetters === "string" && exchangeLink(vhost, deadLetters)],
+    ["Size of bodies", bytes(queue.message_bytes)],
+    ["Memory", bytes(queue.memory)],
+    ["Reactor", queue.reactor],
+  ]);
+}

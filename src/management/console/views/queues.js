@@ -1,0 +1,43 @@
+import { declareQueue } from "../actions/declare.js";
+import { within } from "../shared/api.js";
+import { countColumn, features, rateColumn, vhostColumn } from "../shared/columns.js";
+import { micros } from "../shared/format.js";
+import { queueLink } from "../shared/links.js";
+import { pagedList } from "../shared/list.js";
+import { button, empty, heading } from "../shared/parts.js";
+import { homeVhost } from "../shared/session.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Queue } from "../shared/types.js" */
+
+/** @param {Page} page */
+export function queueList(page) {
+  return [
+    heading("Queues", { actions: button("Add queue", () => declareQueue(homeVhost(page)), "primary") }),
+    pagedList(page, {
+      noun: "queues",
+      path: within("queues", page.vhost),
+      key: (/** @type {Queue} */ queue) => [queue.vhost, queue.name],
+      columns: [
+        { title: "Name", sort: "name", cell: (queue) => queueLink(queue.vhost, queue.name) },
+        vhostColumn(page),
+        { title: "Type", sort: "type", minor: true, cell: (queue) => queue.type },
+        { title: "Features", minor: true, cell: features },
+        countColumn("Consumers", "consumers", true),
+        countColumn("Ready", "messages_ready"),
+        countColumn("Unacked", "messages_unacknowledged"),
+        rateColumn("In", "publish"),
+        rateColumn("Out", "deliver_get"),
+        {
+          title: "Wait p99",
+          sort: "latency.wait.p99",
+          numeric: true,
+          minor: true,
+          cell: (queue) => micros(queue.latency?.wait?.p99),
+        },
+      ],
+      whenEmpty: () =>
+        empty("No queues", "A queue holds messages until a consumer takes them. Add one, or let a client declare it."),
+    }),
+  ];
+}

@@ -1,0 +1,104 @@
+import { permissionCards } from "../actions/permissions.js";
+import { get, put, refuseIfTaken, remove } from "../shared/api.js";
+import { countColumn, rateColumn } from "../shared/columns.js";
+import { choiceField, fieldRow, textField } from "../shared/fields.js";
+import { confirm, openForm } from "../shared/form.js";
+import { go, vhostLink } from "../shared/links.js";
+import { pagedList } from "../shared/list.js";
+import { badge, badges, button, card, columns, crumbs, empty, facts, heading, muted } from "../shared/parts.js";
+import { BrokerHistory } from "../shared/timeline.js";
+
+/** @import { Page } from "../shared/page.js" */
+/** @import { Vhost } from "../shared/types.js" */
+
+/** @param {Vhost} vhost */
+const tagBadges = ({ tags }) => (tags.length > 0 ? badges(tags.map((tag) => badge(tag))) : null);
+/** @param {Vhost} [vhost] */
+const queueType = (vhost) => (vhost?.default_queue_type === "quorum" ? "quorum" : "classic");
+
+/** @param {Page} page */
+export function vhostList(page) {
+  return [
+    heading("Virtual hosts", { actions: button("Add virtual host", () => saveVhost(), "primary") }),
+    pagedList(page, {
+      noun: "virtual hosts",
+      path: ["vhosts"],
+      key: (/** @type {Vhost} */ vhost) => vhost.name,
+      columns: [
+        { title: "Name", sort: "name", cell: (vhost) => vhostLink(vhost.name) },
+        { title: "Description", minor: true, cell: (vhost) => [muted(vhost.description), " ", tagBadges(vhost)] },
+        countColumn("Ready", "messages_ready"),
+        countColumn("Unacked", "messages_unacknowledged"),
+        rateColumn("Publish", "publish"),
+        rateColumn("Deliver", "deliver_get"),
+      ],
+      whenEmpty: () => empty("No virtual hosts", "Add one, so that clients have somewhere to connect."),
+    }),
+  ];
+}
+
+/** @param {Page} page @param {string} name */
+export function vhostPage(page, name) {
+  const history = new BrokerHistory(page);
+  const destroy = () =>
+    confirm(
+      "Delete",
+      "virtual host",
+      name,
+      "All its queues, messages, exchanges, policies and permissions go with it.",
+      async () => {
+        await remove(["vhosts", name]);
+        go(["vhosts"]);
+        return `Deleted ${name}`;
+      },
+    );
+  const load = async () => {
+    /** @type {Vhost} */
+    const vhost = await get(["vhosts", name]);
+    const [permissions] = await Promise.all([permissionCards(page, "vhosts", name), history.load(name)]);
+    return { vhost, permissions };
+  };
+  return [
+    heading(name, {
+      above: crumbs("Virtual hosts", undefined, "vhosts"),
+      actions: button("Delete", destroy, "danger"),
+    }),
+    page.live(load, ({ vhost, permissions }) => [
+      columns(
+        card("Message rates", history.ratesChart()),
+        card("Queued messages", history.depthChart(), history.spanChoice()),
+      ),
+      card(
+        "Settings",
+        facts([
+          ["Description", vhost.description],
+          ["Tags", tagBadges(vhost)],
+          ["Default queue type", queueType(vhost)],
+        ]),
+        button("Edit", () => saveVhost(vhost), "small"),
+      ),
+      permissions,
+    ]),
+  ];
+}
+
+/** @param {Vhost} [old] */
+function saveVhost(old) {
+  const name = textField("Name", { required: true, value: old?.name });
+  const description = textField("Description", { value: old?.description });
+  const tags = textField("Tags", { value: old?.tags.join(", "), hint: "Separated by commas." });
+  const type = choiceField("Default queue type", ["classic", "quorum"], { value: queueType(old) });
+  openForm(old ? `Edit ${old.name}` : "Add a virtual host", {
+    fields: [!old && name, description, fieldRow(tags, type)],
+    submit: old ? "Save" : "Add virtual host",
+    async run() {
+      if (!old) await refuseIfTaken(["vhosts"], name.read());
+      await put(["vhosts", name.read()], {
+        description: description.read(),
+        tags: tags.read(),
+        default_queue_type: type.read(),
+      });
+      return `Saved ${name.read()}`;
+    },
+  });
+}
