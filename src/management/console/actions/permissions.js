@@ -76,6 +76,26 @@ function clear(list, { user, vhost }, consequence) {
 /** @param {string} pattern */
 const patternCell = (pattern) => (pattern ? code(pattern) : muted("nothing"));
 
+/** @param {Permission} row */
+const controls = (row) => [
+  button("Edit", () => setPermission(row), "small quiet"),
+  button("Clear", () => clear("permissions", row, "The user loses all access to this virtual host."), "small quiet"),
+];
+/** @param {TopicPermission} row */
+const topicControls = (row) => [
+  button("Edit", () => setTopicPermission(row), "small quiet"),
+  button(
+    "Clear",
+    () =>
+      clear(
+        "topic-permissions",
+        row,
+        "This lifts all the user's topic permissions in this virtual host, for every exchange.",
+      ),
+    "small quiet",
+  ),
+];
+
 /** @param {Page} page @param {"users" | "vhosts"} list @param {string} name */
 export async function permissionCards(page, list, name) {
   const given = list === "users" ? { user: name } : { vhost: name };
@@ -88,26 +108,6 @@ export async function permissionCards(page, list, name) {
   const patterns = [
     { title: "Write", cell: (row) => patternCell(row.write) },
     { title: "Read", cell: (row) => patternCell(row.read) },
-  ];
-
-  /** @param {Permission} row */
-  const controls = (row) => [
-    button("Edit", () => setPermission(row), "small quiet"),
-    button("Clear", () => clear("permissions", row, "The user loses all access to this virtual host."), "small quiet"),
-  ];
-  /** @param {TopicPermission} row */
-  const topicControls = (row) => [
-    button("Edit", () => setTopicPermission(row), "small quiet"),
-    button(
-      "Clear",
-      () =>
-        clear(
-          "topic-permissions",
-          row,
-          "This lifts all the user's topic permissions in this virtual host, for every exchange.",
-        ),
-      "small quiet",
-    ),
   ];
 
   const [permissions, topics] = await Promise.all([

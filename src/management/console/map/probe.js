@@ -111,10 +111,11 @@ export class Probe {
   }
 }
 
+/** @param {string} tone @param {import("../shared/dom.js").Child[]} words */
+const say = (tone, ...words) => h("p", { class: `verdict ${tone}`, role: "status" }, words);
+
 /** Where the message would end up, in a sentence. @param {string} vhost @param {Trace} trace */
 export function verdict(vhost, { route, problem }) {
-  /** @param {string} tone @param {import("../shared/dom.js").Child[]} words */
-  const say = (tone, ...words) => h("p", { class: `verdict ${tone}`, role: "status" }, words);
   if (problem) return say("warn", problem);
   if (!route) return say("", "Choose an exchange and type a routing key to see where a message would go.");
   const { queues, routed, reason, exchanges } = route;

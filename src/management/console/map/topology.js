@@ -73,14 +73,11 @@ async function neighbourhood(vhost, centre, route) {
     ],
   );
   const alternates = exchanges.flatMap((exchange) => exchange.alternate_exchange ?? []);
-  exchanges.push(
-    ...(await named(
-      ["exchanges", vhost],
-      alternates.filter((name) => !exchanges.some((known) => known.name === name)),
-    )),
-  );
+  const missing = alternates.filter((name) => !exchanges.some((known) => known.name === name));
+  /** @type {Exchange[]} */
+  const fallbacks = await named(["exchanges", vhost], missing);
   const omitted = pages.reduce((sum, page) => sum + page.total_count - page.items.length, 0);
-  return { exchanges, queues, bindings, partial: { centre, omitted } };
+  return { exchanges: [...exchanges, ...fallbacks], queues, bindings, partial: { centre, omitted } };
 }
 
 /** @param {Binding} binding */

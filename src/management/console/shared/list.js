@@ -22,7 +22,7 @@ const TYPING_PAUSE_MILLIS = 150;
  * @param {object} list
  * @param {string} list.noun In the plural.
  * @param {string[]} list.path
- * @param {(Column<Row> | false)[]} list.columns The first gives the usual order.
+ * @param {(Column<NoInfer<Row>> | false)[]} list.columns The first gives the usual order.
  * @param {(row: Row) => unknown} list.key
  * @param {() => Child} list.whenEmpty
  */

@@ -18,7 +18,7 @@ import { NONE } from "./format.js";
 
 /**
  * @template Row
- * @param {(Column<Row> | false)[]} columns @param {Row[]} rows
+ * @param {(Column<NoInfer<Row>> | false)[]} columns @param {Row[]} rows
  * @param {{ key?: (row: Row) => unknown, order?: Order }} [options]
  */
 export function table(columns, rows, { key, order } = {}) {

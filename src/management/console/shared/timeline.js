@@ -101,7 +101,12 @@ export class BrokerHistory extends Timeline {
   }
 }
 
-/** @template T @extends {Timeline<T & { timestamp: number }>} */
+/** @template T @typedef {T & { timestamp: number }} Seen */
+
+/**
+ * @template T
+ * @extends {Timeline<Seen<T>>}
+ */
 export class Watch extends Timeline {
   /** Loads the object, and remembers it for the charts. @param {string[]} path */
   async load(path) {

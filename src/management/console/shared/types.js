@@ -1,4 +1,5 @@
 // What the HTTP API answers, as far as the console reads it. Times are microseconds, and timestamps milliseconds.
+// oxlint-disable unicorn/no-empty-file -- It holds only types.
 
 /** @typedef {Record<string, unknown>} Table */
 /** @typedef {Record<string, { rate: number } | undefined>} MessageStats Only the `_details` are read. */

@@ -40,7 +40,7 @@ export function limits(page) {
   ];
 }
 
-/** @param {keyof KINDS} kind @param {Limits[]} all @param {string} suggested The owner to offer for a new limit. */
+/** @param {keyof typeof KINDS} kind @param {Limits[]} all @param {string} suggested The owner to offer for a new limit. */
 function limitCard(kind, all, suggested) {
   const { title, link, advice } = KINDS[kind];
   const rows = all.flatMap((own) =>
@@ -72,7 +72,7 @@ function limitCard(kind, all, suggested) {
   );
 }
 
-/** @param {keyof KINDS} kind @param {Limit} old */
+/** @param {keyof typeof KINDS} kind @param {Limit} old */
 function setLimit(kind, old) {
   const owner =
     kind === "vhost"

@@ -66,17 +66,18 @@ function firstSteps({ vhost }) {
   return h("p", { class: "callout" }, "There are no queues yet. Connect an AMQP client, or ", map, definitions, ".");
 }
 
+/** @param {string} label @param {string} value @param {string} bound @param {number} share @param {boolean} [alarm] */
+const gauge = (label, value, bound, share, alarm) =>
+  h(
+    "div",
+    {},
+    h("span", {}, label),
+    h("span", {}, h("strong", {}, value), muted(bound)),
+    meter(label, alarm ? 1 : share),
+  );
+
 /** @param {BrokerNode} node */
 function resources(node) {
-  /** @param {string} label @param {string} value @param {string} bound @param {number} share @param {boolean} [alarm] */
-  const gauge = (label, value, bound, share, alarm) =>
-    h(
-      "div",
-      {},
-      h("span", {}, label),
-      h("span", {}, h("strong", {}, value), muted(bound)),
-      meter(label, alarm ? 1 : share),
-    );
   return h(
     "div",
     { class: "gauges" },

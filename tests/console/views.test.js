@@ -1,0 +1,89 @@
+import assert from "node:assert/strict";
+import { visit } from "./browser.js";
+import { broker, card, consoleTest, fill, sees, shows } from "./harness.js";
+import { everyView, openShop } from "./shop.js";
+
+/** What is wrong with the view on show. It runs in the browser. */
+function flaws() {
+  const controls = [...document.querySelectorAll("input, select, textarea")];
+  return {
+    unlabelled: controls.filter((control) => control.labels.length === 0 && !control.ariaLabel).length,
+    overflow: Math.max(0, document.documentElement.scrollWidth - innerWidth),
+    leaked: document
+      .querySelector("main")
+      .innerText.match(/undefined|NaN|\[object|Not found|Not allowed|cannot be shown/g),
+  };
+}
+
+consoleTest("every view loads under traffic, labelled, and fits a phone", async ({ page, vhost }) => {
+  const closeShop = await openShop(broker, vhost);
+  try {
+    await sees(card(page, "Message rates"), /^[1-9][\d,.]*\/s$/);
+    await visit(page, ["latency"], { vhost });
+    await sees(card(page, "Slowest queues"), "billing");
+    for (const width of [1280, 375]) {
+      await page.setViewportSize({ width, height: 800 });
+      for (const view of await everyView(broker, vhost)) {
+        await visit(page, view, { vhost });
+        assert.deepEqual(
+          await page.evaluate(flaws),
+          { unlabelled: 0, overflow: 0, leaked: null },
+          `${view} at ${width}`,
+        );
+      }
+    }
+    await visit(page, ["queues"]);
+  } finally {
+    await closeShop();
+  }
+});
+
+consoleTest("a refresh disturbs neither typing, focus nor a selection", async ({ page, vhost, channel }) => {
+  const rows = page.locator("tbody .name");
+  await channel.assertQueue("job-b");
+  await visit(page, ["queues"], { vhost });
+  await page.getByLabel("Filter queues").pressSequentially("job");
+  await page.waitForURL(/name=job/);
+  await channel.assertQueue("job-c");
+  await shows(rows, ["job-b", "job-c"]);
+  await page.keyboard.type("-");
+  await page.waitForURL(/name=job-/);
+
+  await rows.last().focus();
+  await channel.assertQueue("job-a");
+  await shows(rows, ["job-a", "job-b", "job-c"]);
+  await shows(page.locator(":focus"), ["job-c"]);
+
+  await rows.first().selectText();
+  await channel.deleteQueue("job-a");
+  // The second request is made only once the first has been dealt with.
+  await page.waitForRequest(/api\/queues/);
+  await page.waitForRequest(/api\/queues/);
+  assert.equal(await page.evaluate(() => String(getSelection())), "job-a");
+  await page.evaluate(() => getSelection().removeAllRanges());
+  await shows(rows, ["job-b", "job-c"]);
+});
+
+consoleTest("a lost connection is shown, and recovers", async ({ page, vhost, channel, expectError }) => {
+  expectError(/ERR_INTERNET_DISCONNECTED/);
+  await channel.assertQueue("before");
+  await visit(page, ["queues"], { vhost });
+  await page.context().setOffline(true);
+  await sees(page.getByRole("alert"), "cannot be reached");
+  await channel.assertQueue("meanwhile");
+  await shows(page.locator("tbody .name"), ["before"]);
+  await page.context().setOffline(false);
+  await shows(page.locator("tbody .name"), ["before", "meanwhile"]);
+  await shows(page.getByRole("alert"), [""]);
+});
+
+consoleTest("the theme follows the system until one is chosen", async ({ page }) => {
+  const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
+  const light = await background();
+  await page.emulateMedia({ colorScheme: "dark" });
+  assert.notEqual(await background(), light);
+  await fill(page, { Theme: "light" });
+  await page.reload();
+  await sees(page, "Overview");
+  assert.equal(await background(), light);
+});
