@@ -1,7 +1,7 @@
 // Turns a topology, and the route of a message through it, into boxes and the edges between them.
 
-import { rateOf } from "../shared/api.js";
 import { brief, exchangeName, literal, plural, rate } from "../shared/format.js";
+import { rateOf } from "../shared/types.js";
 import { bindingId, isBuiltIn } from "./topology.js";
 
 /** @import { Binding, Exchange, Explanation, Queue } from "../shared/types.js" */

@@ -3,7 +3,7 @@
 import { queryString } from "./links.js";
 
 /** @import { Query } from "./links.js" */
-/** @import { MessageStats, Paged } from "./types.js" */
+/** @import { Paged } from "./types.js" */
 
 /** A broker that has hung or been cut off never refuses, so reads give up. */
 const READ_TIMEOUT_MILLIS = 15_000;
@@ -93,9 +93,6 @@ export async function suggestions(path, typed) {
   const { items } = await firstPage(path, 30, { name: typed, columns: "name", sort: "name" });
   return items.map(({ name }) => name).filter(Boolean);
 }
-
-/** @param {{ message_stats?: MessageStats }} object @param {string} event */
-export const rateOf = (object, event) => object.message_stats?.[`${event}_details`]?.rate ?? 0;
 
 /** The rows of a list that have exactly these names. @template {{ name: string }} Row @param {string[]} path @param {string[]} names */
 export async function named(path, names) {

@@ -1,9 +1,9 @@
 // Columns that several tables have.
 
-import { rateOf } from "./api.js";
 import { count, rate } from "./format.js";
 import { badge, badges, muted } from "./parts.js";
 import { spansVhosts } from "./session.js";
+import { rateOf } from "./types.js";
 
 /** @import { Page } from "./page.js" */
 /** @import { Column } from "./table.js" */

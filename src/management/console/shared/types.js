@@ -1,5 +1,4 @@
 // What the HTTP API answers, as far as the console reads it. Times are microseconds, and timestamps milliseconds.
-// oxlint-disable unicorn/no-empty-file -- It holds only types.
 
 /** @typedef {Record<string, unknown>} Table */
 /** @typedef {Record<string, { rate: number } | undefined>} MessageStats Only the `_details` are read. */
@@ -187,3 +186,7 @@
  * @typedef {{ vhost: string, name: string, pattern: string, "apply-to": string, priority: number, definition: Table,
  *   inert_keys?: string[] }} Policy
  */
+
+/** How often something happens to messages, per second. @param {{ message_stats?: MessageStats }} object @param {string} event */
+export const rateOf = (object, event) => object.message_stats?.[`${event}_details`]?.rate ?? 0;
+

@@ -1,10 +1,10 @@
-import { rateOf } from "../shared/api.js";
 import { countColumn, rateColumn, vhostColumn } from "../shared/columns.js";
 import { count } from "../shared/format.js";
 import { channelLink, connectionLink } from "../shared/links.js";
 import { pagedList } from "../shared/list.js";
 import { badge, badges, card, columns, crumbs, empty, facts, heading, note, state } from "../shared/parts.js";
 import { RATES, Watch } from "../shared/timeline.js";
+import { rateOf } from "../shared/types.js";
 import { consumerTable } from "./consumers.js";
 
 /** @import { Page } from "../shared/page.js" */

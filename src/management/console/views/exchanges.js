@@ -1,7 +1,7 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { declareExchange } from "../actions/declare.js";
 import { publish } from "../actions/messages.js";
-import { rateOf, remove, within } from "../shared/api.js";
+import { remove, within } from "../shared/api.js";
 import { features, rateColumn, vhostColumn } from "../shared/columns.js";
 import { confirm } from "../shared/form.js";
 import { exchangeName } from "../shared/format.js";
@@ -11,6 +11,7 @@ import { button, card, columns, crumbs, empty, entries, facts, heading, note } f
 import { peekCard } from "../shared/peek.js";
 import { homeVhost } from "../shared/session.js";
 import { RATES, Watch } from "../shared/timeline.js";
+import { rateOf } from "../shared/types.js";
 
 /** @import { Page } from "../shared/page.js" */
 /** @import { Binding, Exchange } from "../shared/types.js" */

@@ -1,6 +1,6 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { getMessages, publish } from "../actions/messages.js";
-import { rateOf, remove } from "../shared/api.js";
+import { remove } from "../shared/api.js";
 import { features } from "../shared/columns.js";
 import { confirm } from "../shared/form.js";
 import { bytes, count, micros } from "../shared/format.js";
@@ -11,6 +11,7 @@ import { peekCard } from "../shared/peek.js";
 import { distributionChart, percentileColumns } from "../shared/percentiles.js";
 import { table } from "../shared/table.js";
 import { COUNTS, RATES, Watch } from "../shared/timeline.js";
+import { rateOf } from "../shared/types.js";
 import { consumerTable } from "./consumers.js";
 
 /** @import { Page } from "../shared/page.js" */
