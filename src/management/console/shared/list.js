@@ -25,14 +25,15 @@ const TYPING_PAUSE_MILLIS = 150;
  * @param {(Column<NoInfer<Row>> | false)[]} list.columns The first gives the usual order.
  * @param {(row: Row) => unknown} list.key
  * @param {() => Child} list.whenEmpty
+ * @param {() => Promise<unknown>} [list.prepare] Loads what else the cells need.
  */
-export function pagedList(page, { noun, path, columns, key, whenEmpty }) {
+export function pagedList(page, { noun, path, columns, key, whenEmpty, prepare }) {
   const sortField = () => page.query.sort || (columns[0] && columns[0].sort) || "name";
 
   /** @returns {Promise<Paged<Row>>} */
-  const load = () => {
-    const { name, regex, reverse } = page.query;
-    const filter = { name, use_regex: Boolean(name && regex), sort: sortField(), sort_reverse: Boolean(reverse) };
+  const load = async () => {
+    await prepare?.();
+    const filter = { ...filterOf(page), sort: sortField(), sort_reverse: Boolean(page.query.reverse) };
     return loadPage(path, { ...filter, page_size: PAGE_SIZE }, page.query.page);
   };
 
@@ -92,8 +93,11 @@ export async function shortList(page, name, path, draw, query) {
   );
 }
 
+/** What the filter bar asks of the API. @param {Page} page */
+export const filterOf = ({ query: { name, regex } }) => ({ name, use_regex: Boolean(name && regex) });
+
 /** @param {Page} page @param {string} noun */
-function filterBar(page, noun) {
+export function filterBar(page, noun) {
   let timer = 0;
   const apply = () => name.isConnected && page.setQuery({ name: name.value, regex: regex.checked, page: null });
   const oninput = () => {
@@ -103,7 +107,7 @@ function filterBar(page, noun) {
   const label = `Filter ${noun}`;
   const name = h("input", { type: "search", "aria-label": label, placeholder: label, value: page.query.name, oninput });
   const regex = h("input", { type: "checkbox", checked: Boolean(page.query.regex), oninput });
-  return h("header", { role: "search" }, name, h("label", { class: "check" }, regex, "Regex"));
+  return h("search", { class: "filter" }, name, h("label", { class: "check" }, regex, "Regex"));
 }
 
 /** @param {number} first @param {number} shown @param {number} total @param {(step: number) => unknown} turn */

@@ -189,4 +189,3 @@
 
 /** How often something happens to messages, per second. @param {{ message_stats?: MessageStats }} object @param {string} event */
 export const rateOf = (object, event) => object.message_stats?.[`${event}_details`]?.rate ?? 0;
-

@@ -3,7 +3,7 @@ import { put, refuseIfTaken, remove, within } from "../shared/api.js";
 import { vhostColumn } from "../shared/columns.js";
 import { choiceField, fieldRow, filledIn, folded, numberField, tableField, textField } from "../shared/fields.js";
 import { confirm, openForm } from "../shared/form.js";
-import { shortList } from "../shared/list.js";
+import { filterBar, filterOf, shortList } from "../shared/list.js";
 import { badge, button, card, code, empty, entries, heading, note } from "../shared/parts.js";
 import { homeVhost, may } from "../shared/session.js";
 import { table } from "../shared/table.js";
@@ -28,13 +28,14 @@ export function policies(page) {
       kind.list,
       within(kind.list, page.vhost),
       (/** @type {Policy[]} */ rows) => policyTable(page, kind, rows),
-      { sort: "name" },
+      { ...filterOf(page), sort: "name" },
     );
   /** @param {Kind} kind @param {string} style */
   const adder = (kind, style) =>
     may(kind.tag) && button(`Add ${kind.noun}`, () => savePolicy(kind, homeVhost(page)), style);
   return [
     heading("Policies", { actions: adder(ORDINARY, "primary") }),
+    filterBar(page, "policies"),
     page.live(
       () => Promise.all([list(ORDINARY), may(OPERATOR.tag) && list(OPERATOR)]),
       ([ordinary, operator]) => [
@@ -42,7 +43,7 @@ export function policies(page) {
           "Policies",
           ordinary ||
             empty(
-              "No policies",
+              page.query.name ? "No policies match" : "No policies",
               "Add one to set a TTL, a length limit or dead-lettering on all the queues whose names match, while they run.",
             ),
         ),

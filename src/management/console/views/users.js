@@ -8,8 +8,9 @@ import { badge, badges, button, card, crumbs, empty, facts, heading, muted } fro
 import { session } from "../shared/session.js";
 
 /** @import { Page } from "../shared/page.js" */
-/** @import { User } from "../shared/types.js" */
+/** @import { Permission, User } from "../shared/types.js" */
 
+const VHOSTS_NAMED = 4;
 const TAGS = {
   management: "Uses this console in their own vhosts.",
   policymaker: "Also sets policies there.",
@@ -21,17 +22,33 @@ const TAGS = {
 /** @param {User} user */
 const tagBadges = ({ tags }) => (tags.length > 0 ? badges(tags.map((tag) => badge(tag))) : muted("none, so AMQP only"));
 
+/** @param {Permission[]} [permissions] */
+function vhostNames(permissions = []) {
+  const names = permissions.slice(0, VHOSTS_NAMED).map(({ vhost }) => vhost);
+  const others = permissions.length - names.length;
+  return [names.join(", ") || muted("none"), others > 0 && muted(` and ${others} more`)];
+}
+
 /** @param {Page} page */
 export function userList(page) {
+  /** @type {Map<string, Permission[]>} */
+  let access = new Map();
+  const prepare = async () => {
+    /** @type {Permission[]} */
+    const permissions = await get(["permissions"], { columns: "user,vhost", sort: "vhost" });
+    access = Map.groupBy(permissions, ({ user }) => user);
+  };
   return [
     heading("Users", { actions: button("Add user", addUser, "primary") }),
     pagedList(page, {
       noun: "users",
       path: ["users"],
+      prepare,
       key: (/** @type {User} */ user) => user.name,
       columns: [
         { title: "Name", sort: "name", cell: (user) => userLink(user.name) },
         { title: "Tags", cell: tagBadges },
+        { title: "Virtual hosts", minor: true, cell: (user) => vhostNames(access.get(user.name)) },
         { title: "Password", minor: true, cell: (user) => (user.password_hash ? "set" : muted("none")) },
       ],
       whenEmpty: () => empty("No users", "Add one."),
