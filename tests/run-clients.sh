@@ -11,7 +11,7 @@ declare -A pytest_folders=(
   [ops]=tests/ops
   [python]=tests/python
 )
-all_parts=(amqp management api python node ops)
+all_parts=(amqp management api python node ops console)
 
 usage() {
   cat <<USAGE
@@ -52,10 +52,12 @@ install_clients() {
     "$venv/bin/python" -m pip install --quiet --requirement tests/requirements.txt
     cp tests/requirements.txt "$venv/"
   fi
-  if [[ " ${parts[*]} " == *" node "* ]] && ! cmp -s tests/node/{,node_modules/}package-lock.json; then
-    npm ci --prefix tests/node
-    cp tests/node/{,node_modules/}package-lock.json
-  fi
+  for part in node console; do
+    if [[ " ${parts[*]} " == *" $part "* ]] && ! cmp -s "tests/$part"/{,node_modules/}package-lock.json; then
+      npm ci --prefix "tests/$part"
+      cp "tests/$part"/{,node_modules/}package-lock.json
+    fi
+  done
 }
 
 # Tests that need a broker of their own start LEVERET_BIN with the same cores and placement.
@@ -92,8 +94,8 @@ stop_broker() {
 }
 
 run_part() {
-  if [[ $1 == node ]]; then
-    node --test --test-reporter=spec tests/node/*.test.js
+  if [[ $1 == node || $1 == console ]]; then
+    node --test --test-reporter=spec --test-concurrency=1 "tests/$1"/*.test.js
   else
     (cd "${pytest_folders[$1]}" && "$venv/bin/python" -m pytest --quiet "${pytest_arguments[@]}")
   fi

@@ -2,6 +2,7 @@
 
 mod api;
 mod call;
+mod console;
 pub mod definitions;
 mod dispatch;
 mod error;
@@ -72,7 +73,7 @@ fn router(node: &Arc<Node>, is_metrics_only: bool) -> axum::Router {
     if is_metrics_only {
         return metrics.with_state(node.clone());
     }
-    metrics.route("/api/{*route}", any(dispatch::dispatch)).with_state(node.clone())
+    metrics.route("/api/{*route}", any(dispatch::dispatch)).with_state(node.clone()).merge(console::routes())
 }
 
 impl Control {

@@ -34,7 +34,7 @@ export class Broker {
 
   async connect(vhost, name = "test") {
     const url = new URL(`/${encodeURIComponent(vhost)}`, this.amqpUrl);
-    const connection = await amqp.connect(url.href, { clientProperties: { connection_name: name } });
+    const connection = await amqp.connect(url.href, { noDelay: true, clientProperties: { connection_name: name } });
     // Tests close connections from the broker's side, and listen for "close" where it matters.
     connection.on("error", () => {});
     return connection;

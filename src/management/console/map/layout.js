@@ -38,6 +38,11 @@ function assignColumns({ boxes, edges }) {
   };
   const queues = 1 + Math.max(-1, ...exchanges.map(depth));
   for (const { id, kind } of boxes) if (kind !== "exchange") columns.set(id, kind === "queue" ? queues : queues + 1);
+  // An exchange that no other feeds stands as close as it can to what it feeds.
+  const targets = Map.groupBy(edges, ({ from }) => from);
+  for (const id of exchanges.filter((candidate) => !sources.has(candidate) && targets.has(candidate))) {
+    columns.set(id, Math.min(...(targets.get(id) ?? []).map(({ to }) => depth(to))) - 1);
+  }
   return (/** @type {string} */ id) => columns.get(id) ?? 0;
 }
 

@@ -24,7 +24,7 @@ export const chart = (model) => custom("line-chart", model);
 function verticalScale(values, log) {
   const most = Math.max(1, ...values);
   if (log) {
-    const low = Math.floor(Math.log10(Math.max(0.1, Math.min(most, ...values))));
+    const low = Math.floor(Math.log10(Math.max(1, Math.min(most, ...values))));
     const decades = Math.max(1, Math.ceil(Math.log10(most)) - low);
     const stride = Math.ceil(decades / 5);
     const steps = Math.ceil(decades / stride);

@@ -25,7 +25,7 @@ export const brief = orNone(compact.format);
 export const rate = orNone((value) => `${(value < 100 ? tenths : whole).format(value)}/s`);
 export const percent = orNone((share) => `${(share < 0.1 ? tenths : whole).format(share * 100)}%`);
 export const bytes = inUnits(["B", "KiB", "MiB", "GiB", "TiB"].map((name, power) => [1024 ** power, name]));
-export const micros = inUnits([
+const duration = inUnits([
   [1, "µs"],
   [1e3, "ms"],
   [1e6, "s"],
@@ -33,6 +33,7 @@ export const micros = inUnits([
   [3600e6, "h"],
   [86400e6, "d"],
 ]);
+export const micros = orNone((value) => (value > 0 && value < 1 ? "<1 µs" : duration(value)));
 export const millis = orNone((value) => micros(value * 1000));
 
 /** The time of day, from milliseconds since 1970. */

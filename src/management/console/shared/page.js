@@ -9,6 +9,8 @@ import { empty } from "./parts.js";
 /** @import { Query } from "./links.js" */
 
 const REFRESH_MILLIS = 2000;
+/** A rate takes two looks, so the second comes early. */
+const FIRST_REFRESH_MILLIS = 1100;
 
 export class Page {
   #left = false;
@@ -76,7 +78,8 @@ export class Page {
         region.removeAttribute("aria-busy");
       }
       // What is costly to answer is asked for less often.
-      timer = setTimeout(update, Math.max(REFRESH_MILLIS, 4 * Math.min(performance.now() - started, 3000)), false);
+      const pause = turn === 1 ? FIRST_REFRESH_MILLIS : REFRESH_MILLIS;
+      timer = setTimeout(update, Math.max(pause, 4 * Math.min(performance.now() - started, 3000)), false);
     };
 
     this.#regions.push(() => update(true));

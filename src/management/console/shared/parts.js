@@ -24,7 +24,7 @@ export function heading(title, { above, actions } = {}) {
 /** The way back from an object to its list. @param {string} list @param {string} [vhost] @param {string} [path] */
 export const crumbs = (list, vhost, path = list.toLowerCase()) => [
   h("a", { href: href([path], { vhost }) }, list),
-  vhost && ` in ${vhost}`,
+  vhost && ` in “${vhost}”`,
 ];
 
 /** @param {string} title @param {Child} content @param {Child} [actions] */

@@ -9,7 +9,7 @@ import { button, card, empty, note, segments } from "./parts.js";
 
 /** @import { Peek } from "./types.js" */
 
-const PAGE_SIZE = 20;
+const PAGE_SIZE = 10;
 const BODY_BYTES_MAX = 50_000;
 
 /** @param {string} vhost @param {string[]} path @param {Record<string, string>} states The first is shown first. */

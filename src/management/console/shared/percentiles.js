@@ -40,11 +40,32 @@ export function percentileLines(measure, reactor) {
   return { p50: line("p50"), p99: line("p99"), "p99.9": line("p999"), Max: line("max") };
 }
 
+/** What a growing distribution has gained. One that has shrunk was started afresh. @param {Distribution} now @param {Distribution | null | undefined} before */
+function gain(now, before) {
+  const old = new Map(before && before.count <= now.count ? before.buckets : []);
+  /** @type {[number, number][]} */
+  const buckets = (now.buckets ?? []).map(([bound, number]) => [bound, number - (old.get(bound) ?? 0)]);
+  return { ...now, buckets: buckets.filter(([, number]) => number > 0) };
+}
+
+/**
+ * The lines of a chart over time, for a distribution that only grows.
+ * @template Point @param {(point: Point) => Distribution | null | undefined} distributionOf
+ */
+export function gainLines(distributionOf) {
+  /** @param {number} nines */
+  const line = (nines) => (/** @type {Point} */ point, /** @type {Point | undefined} */ previous) => {
+    const now = distributionOf(point);
+    return now && previous ? timesAt(gain(now, distributionOf(previous)), [nines])[0] : null;
+  };
+  return { p50: line(Math.log10(2)), p99: line(2), "p99.9": line(3), Max: line(Infinity) };
+}
+
 const STEPS_PER_NINE = 20;
 
 /** The time at each percentile, given as a number of nines: 2 is 99%. @param {Distribution | null | undefined} distribution @param {number[]} nines */
 function timesAt(distribution, nines) {
-  if (!distribution?.buckets) return [];
+  if (!distribution?.buckets?.length) return [];
   let sum = 0;
   const reached = distribution.buckets.map(([bound, number]) => ({ bound, upTo: (sum += number) }));
   return nines.map((x) => {

@@ -47,7 +47,7 @@ export class Timeline {
 
   /**
    * @param {string} label @param {{ format: (value: Figure) => string }} scale
-   * @param {Record<string, (point: Point) => Figure>} lines
+   * @param {Record<string, (point: Point, previous?: Point) => Figure>} lines
    */
   chart(label, scale, lines) {
     const to = this.points.at(-1)?.timestamp ?? Date.now();
@@ -67,9 +67,9 @@ export class Timeline {
       axis: { from, to, ticks: ticks.filter((tick) => tick < to - stride / 4), format: clock },
       series: Object.entries(lines).map(([name, read]) => ({
         name,
-        values: slots.map(({ point }) => point && read(point)),
+        values: slots.map(({ point }, index) => point && read(point, slots[index - 1]?.point)),
       })),
-      whenEmpty: "Nothing measured in this time",
+      whenEmpty: this.points.length > 1 ? "Nothing happened in this time" : "Measuring…",
     });
   }
 }
@@ -108,11 +108,15 @@ export class BrokerHistory extends Timeline {
  * @extends {Timeline<Seen<T>>}
  */
 export class Watch extends Timeline {
+  #hasLooked = false;
+
   /** Loads the object, and remembers it for the charts. @param {string[]} path */
   async load(path) {
     /** @type {T} */
     const object = await get(path);
-    this.add({ ...object, timestamp: Date.now() });
+    // The broker starts to measure rates at the first look, and until then they read zero.
+    if (this.#hasLooked) this.add({ ...object, timestamp: Date.now() });
+    this.#hasLooked = true;
     return object;
   }
 }

@@ -65,11 +65,11 @@ export function latency(page) {
         "Recent drops",
         drops ||
           empty(
-            "No message was lost",
-            "Those that reach no queue, or die without a dead-letter exchange, are listed here.",
+            "Nothing was dropped",
+            "Messages that reach no queue, or die without a dead-letter exchange, are listed here.",
           ),
       ),
-      hasReactors && card("Long turns", longTurns(reactors)),
+      hasReactors && card("Longest recent turns", longTurns(reactors)),
     ];
   });
 }
@@ -159,6 +159,6 @@ function longTurns(reactors) {
       { title: "Length", numeric: true, cell: ({ turn }) => micros(turn.length) },
       { title: "On the CPU", numeric: true, minor: true, cell: ({ turn }) => micros(turn.cpu) },
     ],
-    turns.toSorted((a, b) => b.turn.timestamp - a.turn.timestamp).slice(0, LONG_TURNS),
+    turns.toSorted((a, b) => b.turn.length - a.turn.length).slice(0, LONG_TURNS),
   );
 }

@@ -59,7 +59,7 @@ export function routingMap(page) {
     button("Add queue", () => declareQueue(vhost, (name) => select(`queue:${name}`))),
     button("Add binding", () => bind(vhost, ends(placeOf(page.query.selected), page.query.exchange))),
   ];
-  return [heading("Routing map", { above: `Virtual host ${vhost}`, actions }), probe.node, content];
+  return [heading("Routing map", { above: `Virtual host “${vhost}”`, actions }), probe.node, content];
 }
 
 /** The ends to offer for a new binding. @param {Place | undefined} place @param {string} [traced] An exchange. */

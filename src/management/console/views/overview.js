@@ -25,7 +25,7 @@ export function overview(page) {
     ]);
 
   return page.live(load, ([broker, [node], reactors]) => {
-    const scope = page.vhost && ` in ${page.vhost}`;
+    const scope = page.vhost && ` in “${page.vhost}”`;
     return [
       heading("Overview", { actions: history.spanChoice() }),
       totals(broker),

@@ -8,9 +8,8 @@ import { exchangeLink, go, policyLink } from "../shared/links.js";
 import { shortList } from "../shared/list.js";
 import { button, card, columns, crumbs, entries, facts, heading, note, state, stats } from "../shared/parts.js";
 import { peekCard } from "../shared/peek.js";
-import { distributionChart, percentileColumns } from "../shared/percentiles.js";
-import { table } from "../shared/table.js";
-import { COUNTS, RATES, Watch } from "../shared/timeline.js";
+import { distributionChart, gainLines } from "../shared/percentiles.js";
+import { COUNTS, RATES, TIMES, Watch } from "../shared/timeline.js";
 import { rateOf } from "../shared/types.js";
 import { consumerTable } from "./consumers.js";
 
@@ -37,22 +36,23 @@ export function queuePage(page, vhost, name) {
       ["Unacked", count(queue.messages_unacknowledged)],
       ["Delayed", count(queue.messages_delayed)],
       ["Consumers", count(queue.consumers)],
+      ["Wait p99", micros(queue.latency?.wait?.p99)],
       ["Oldest message", micros(queue.latency?.oldest_age)],
     ]),
     columns(...charts(watch)),
     messages,
-    columns(card("How long messages wait", waiting(queue)), card("Settings", settings(queue))),
+    columns(...waiting(queue, watch)),
     columns(
+      card("Settings", settings(queue)),
       card(
         "Bindings",
         bindings,
         button("Add binding", () => bind(vhost, { destination: name }), "small"),
       ),
-      card(
-        "Consumers",
-        consumerTable(queue.consumer_details, "queue") ||
-          note("None. Messages wait here until a client consumes them."),
-      ),
+    ),
+    card(
+      "Consumers",
+      consumerTable(queue.consumer_details, "queue") || note("None. Messages wait here until a client consumes them."),
     ),
   ]);
   return [heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name) }), content];
@@ -102,19 +102,13 @@ function charts(watch) {
   return [card("Message rates", rates), card("Queued messages", depth, watch.spanChoice())];
 }
 
-/** @param {Queue} queue */
-function waiting({ latency }) {
-  const times = { "For a consumer": latency?.wait, "For the ack": latency?.ack };
-  const rows = Object.entries(times).map(([name, summary]) => ({ name, summary }));
+/** @param {Queue} queue @param {Watch<Queue>} watch */
+function waiting({ latency }, watch) {
+  const lines = gainLines((/** @type {Queue} */ queue) => queue.latency?.wait);
+  const times = { "Until delivered": latency?.wait, "Then until acked": latency?.ack };
   return [
-    distributionChart("Waiting time by percentile", times, "Nothing was delivered lately"),
-    table(
-      [
-        { title: "Wait", cell: (row) => row.name },
-        ...percentileColumns((/** @type {typeof rows[0]} */ row) => row.summary),
-      ],
-      rows,
-    ),
+    card("How long messages wait", watch.chart("Waiting time", TIMES, lines)),
+    card("Distribution", distributionChart("Waiting time by percentile", times, "Nothing was delivered lately")),
   ];
 }
 
