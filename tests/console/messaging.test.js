@@ -53,7 +53,8 @@ consoleTest("the map follows headers, alternate exchanges and cycles", async ({ 
   await channel.bindExchange("documents", "rest", "");
   await visit(page, ["map"], { vhost, exchange: "documents" });
   await shows(lit(page), ["documents", "rest", "other"]);
-  await shows(page.locator(".edge-label.alternate.lit, .edge-label.dead-letter"), ["if unmatched", "dead letters"]);
+  await shows(page.locator(".edge-label.lit"), ["if unmatched"]);
+  await shows(page.locator(".edge-label.dead-letter"), ["dead letters"]);
   await press(page, "Add header");
   await fill(page, { "Name of header": "pages", "Value of header": "100", "Type of header": "number" });
   await shows(lit(page), ["documents", "large"]);
