@@ -46,7 +46,6 @@ impl Alarms {
 pub enum Timer {
     Session(ConnectionId),
     Queue(Key),
-    Handoffs,
     Histograms,
 }
 

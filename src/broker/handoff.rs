@@ -2,11 +2,9 @@
 //!
 //! Nothing orders two logs, so a stored message leaves its old queue's log only once it is safe in its new queues.
 
-use std::collections::VecDeque;
 use std::mem;
-use std::time::Duration;
 
-use super::core::{Core, Timer};
+use super::core::Core;
 use super::mail::{Answer, Asker, Mail, Origin, Receipt};
 use super::meters::Event;
 use super::rewrite;
@@ -16,9 +14,6 @@ use crate::collections::{Key, Slots};
 use crate::message::Message;
 use crate::queue::{DeadLetter, Death, Entry};
 use crate::store::Op;
-use crate::time::Time;
-
-const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Why an entry leaves its queue for others.
 #[derive(Clone, Copy)]
@@ -31,6 +26,20 @@ pub struct Departure {
     pub queue: Key,
     pub entry: Entry,
     pub cause: Cause,
+    pub is_retry: bool,
+    /// The queues that have taken it while others have not.
+    pub reached: Vec<Key>,
+}
+
+/// How far a departure has got.
+pub enum Passage {
+    UnderWay,
+    /// It has arrived, or has gone nowhere for good.
+    Over {
+        has_arrived: bool,
+    },
+    /// Its queue keeps it, and tries again.
+    Stranded(Departure),
 }
 
 enum Source {
@@ -45,30 +54,25 @@ struct Handoff {
     unstored: bool,
 }
 
+#[derive(Default)]
 pub struct Handoffs {
     open: Slots<Handoff>,
-    retries: VecDeque<(Time, Departure)>,
-    armed: Time,
     targets: Vec<Destination>,
     more_keys: Vec<u8>,
 }
 
-impl Default for Handoffs {
-    fn default() -> Self {
-        Self {
-            open: Slots::default(),
-            retries: VecDeque::new(),
-            armed: Time::NEVER,
-            targets: Vec::new(),
-            more_keys: Vec::new(),
-        }
+impl Handoffs {
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
     }
 }
 
 impl Core {
-    /// Sends an entry on. Returns whether it has anywhere to go.
-    pub fn depart(&mut self, departure: Departure, dead_letter: Option<&DeadLetter>) -> bool {
-        let Some(record) = self.catalog.queues.get(departure.queue) else { return false };
+    /// Sends an entry on.
+    pub fn depart(&mut self, departure: Departure, dead_letter: Option<&DeadLetter>) -> Passage {
+        let Some(record) = self.catalog.queues.get(departure.queue) else {
+            return Passage::Over { has_arrived: false };
+        };
         let (vhost, name, holds_for) = (record.vhost, record.definition.name.clone(), record.holds_for);
         let original = &departure.entry.message;
         self.handoffs.targets.clear();
@@ -99,12 +103,18 @@ impl Core {
             };
             self.handoffs.targets.retain(|target| !is_cycle(target));
         }
+        self.handoffs.targets.retain(|target| !departure.reached.contains(&target.key));
         match message.filter(|_| !self.handoffs.targets.is_empty()) {
             Some(message) if departure.entry.durable || must_arrive => {
-                self.hand_off(message, Some(Source::Queue { departure, must_arrive }))
+                self.hand_off(message, Some(Source::Queue { departure, must_arrive }));
+                Passage::UnderWay
             }
-            Some(message) => self.hand_off(message, None),
-            None if must_arrive && is_unroutable => self.retry(departure),
+            Some(message) => {
+                self.hand_off(message, None);
+                Passage::Over { has_arrived: true }
+            }
+            None if !departure.reached.is_empty() => self.conclude(&departure, true),
+            None if must_arrive && is_unroutable => Passage::Stranded(departure),
             None => {
                 let (envelope, cause) = (original.envelope(), departure.cause);
                 let reason = if let Cause::Died(death) = cause { death.name() } else { "unroutable" };
@@ -113,11 +123,9 @@ impl Core {
                 let dropped = self.meters.note_drop(self.now, vhost, reason, envelope);
                 dropped.queue = matches!(cause, Cause::Died(_)).then_some(name);
                 dropped.sender.extend_from_slice(user_id.or(app_id).unwrap_or_default());
-                self.forget(departure);
-                return false;
+                self.conclude(&departure, false)
             }
         }
-        true
     }
 
     /// Publishes a message for the management API, and answers whether it was routed.
@@ -174,33 +182,47 @@ impl Core {
     }
 
     fn hand_off(&mut self, message: Message, source: Option<Source>) {
-        let traits = rewrite::traits(&message.envelope().decode()).unwrap_or_default();
+        let mut traits = rewrite::traits(&message.envelope().decode()).unwrap_or_default();
+        // A quorum queue stores a transient message too, and so must the next queue.
+        traits.persistent |= matches!(&source, Some(Source::Queue { departure, .. }) if departure.entry.durable);
         let targets = mem::take(&mut self.handoffs.targets);
-        let origin = source.map_or(Origin::Nobody, |source| {
-            let handoff = Handoff { source, receipts_due: targets.len(), refused: false, unstored: false };
-            Origin::Handoff(self.post.reactor, self.handoffs.open.insert(handoff))
+        let handoff = source.map(|source| {
+            self.handoffs.open.insert(Handoff { source, receipts_due: targets.len(), refused: false, unstored: false })
         });
-        for target in &targets {
-            self.post
-                .send(target.reactor, Mail::Publish { queue: target.key, message: message.clone(), traits, origin });
+        for &Destination { key: queue, reactor } in &targets {
+            let origin = handoff.map_or(Origin::Nobody, |handoff| Origin::Handoff {
+                reactor: self.post.reactor,
+                handoff,
+                queue,
+            });
+            self.post.send(reactor, Mail::Publish { queue, message: message.clone(), traits, origin });
         }
         self.handoffs.targets = targets;
     }
 
-    pub fn on_handoff_receipt(&mut self, key: Key, receipt: Receipt) {
-        let Some(handoff) = self.handoffs.open.get_mut(key) else { return };
+    /// Once the last receipt is in, returns what the message's old queue must hear, if anything.
+    pub fn on_handoff_receipt(&mut self, key: Key, queue: Key, receipt: Receipt) -> Option<(Key, Passage)> {
+        let handoff = self.handoffs.open.get_mut(key)?;
         handoff.receipts_due -= 1;
         handoff.refused |= matches!(receipt, Receipt::Refused | Receipt::Declined);
         handoff.unstored |= receipt == Receipt::Unstored;
-        if handoff.receipts_due > 0 {
-            return;
+        let may_be_retried = handoff.receipts_due > 0 || handoff.refused || handoff.unstored;
+        if let (Source::Queue { departure, .. }, Receipt::Taken, true) = (&mut handoff.source, receipt, may_be_retried)
+        {
+            departure.reached.push(queue);
         }
-        let Some(Handoff { source, refused, unstored, .. }) = self.handoffs.open.remove(key) else { return };
+        if handoff.receipts_due > 0 {
+            return None;
+        }
+        let Handoff { source, refused, unstored, .. } = self.handoffs.open.remove(key)?;
         match source {
-            // The new queue has it in memory. The stored original comes back after a restart, so it cannot be lost.
-            Source::Queue { .. } if unstored => {}
-            Source::Queue { departure, must_arrive: true } if refused => self.retry(departure),
-            Source::Queue { departure, .. } => self.forget(departure),
+            Source::Queue { departure, must_arrive } if unstored || (refused && must_arrive) => {
+                return Some((departure.queue, Passage::Stranded(departure)));
+            }
+            Source::Queue { departure, .. } => {
+                let passage = self.conclude(&departure, true);
+                return departure.is_retry.then_some((departure.queue, passage));
+            }
             Source::Outside(asker) if refused || unstored => {
                 let cause = if refused { "a queue that it reaches is full" } else { "it could not be stored" };
                 let error = ReplyCode::PreconditionFailed.because(format!("the message was refused: {cause}"));
@@ -208,26 +230,14 @@ impl Core {
             }
             Source::Outside(asker) => self.post.answer(asker, Answer::Routed(true)),
         }
+        None
     }
 
-    fn forget(&mut self, departure: Departure) {
+    /// Takes the entry out of its old queue's log.
+    pub fn conclude(&mut self, departure: &Departure, has_arrived: bool) -> Passage {
         if let Some(record) = self.catalog.queues.get(departure.queue).filter(|_| departure.entry.durable) {
             self.journal.log(Op::Remove { queue: record.definition.id, seq: departure.entry.seq });
         }
-    }
-
-    fn retry(&mut self, departure: Departure) {
-        let time = self.now + RETRY_INTERVAL;
-        self.handoffs.retries.push_back((time, departure));
-        self.timers.arm(Timer::Handoffs, &mut self.handoffs.armed, time);
-    }
-
-    /// Takes the first departure whose next try is due, when [`Timer::Handoffs`] has gone off.
-    pub fn next_retry(&mut self) -> Option<Departure> {
-        let due = self.handoffs.retries.pop_front_if(|(time, _)| *time <= self.now);
-        let next = self.handoffs.retries.front().map_or(Time::NEVER, |(time, _)| *time);
-        self.handoffs.armed = Time::NEVER;
-        self.timers.arm(Timer::Handoffs, &mut self.handoffs.armed, next);
-        due.map(|(_, departure)| departure)
+        Passage::Over { has_arrived }
     }
 }

@@ -55,7 +55,11 @@ pub enum Origin {
     Nobody,
     /// Zero asks for no receipt.
     Channel(ChannelId, u64),
-    Handoff(u16, Key),
+    Handoff {
+        reactor: u16,
+        handoff: Key,
+        queue: Key,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +77,8 @@ pub enum Receipt {
 pub enum Asker {
     Nobody,
     Channel(ChannelId),
+    /// A channel that goes on with further no-wait definitions meanwhile.
+    Pipeline(ChannelId),
     /// Runs on a reactor, so it only passes the answer on.
     Callback(Box<dyn FnOnce(Answer) + Send>),
 }
@@ -131,6 +137,8 @@ pub enum News {
     Deliver(Key, Delivery),
     Receipt(u64, Receipt),
     Answer(Answer),
+    /// The answer to the oldest definition in the pipeline.
+    Pipelined(Answer),
     /// All that the channel had sent to some reactor has been dealt with.
     Fenced,
     /// A turn has passed in a long commit.
@@ -223,7 +231,11 @@ pub enum Mail {
     News(ChannelId, News),
     Fence(ChannelId),
     Move(ConnectionId, Step),
-    HandoffReceipt(Key, Receipt),
+    HandoffReceipt {
+        handoff: Key,
+        queue: Key,
+        receipt: Receipt,
+    },
     /// Publishes a message that came from no channel, with its properties as a client would send them.
     Inject {
         vhost: Key,
@@ -244,6 +256,6 @@ pub enum Mail {
     /// Looks at a reactor's state from outside. It must be as brief as any other work there.
     Visit(Box<dyn FnOnce(&mut Broker) + Send>),
     Stop,
-    /// The sender has no connections left.
-    Stopped,
+    /// The sender has finished this round of stopping.
+    Stopped(usize),
 }

@@ -17,6 +17,7 @@ mod replica;
 pub mod report;
 mod rewrite;
 mod session;
+mod stopping;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -34,16 +35,18 @@ use self::replica::Replica;
 pub use self::rewrite::MESSAGE_MAX;
 use self::session::Session;
 pub use self::session::{Fate, Output, Peer, Tls};
+use self::stopping::Stopping;
 use crate::catalog::{Change, Registry};
 use crate::collections::{Annex, Key, Slots};
 use crate::message::pool;
+use crate::queue::QueueId;
 use crate::store::{Batch, Loaded, RecoveredQueue};
 use crate::time::Time;
 
 /// One bit for each must fit in a channel's record of where it has sent mail.
 pub const REACTORS_MAX: usize = 128;
-/// How long the disk is left alone after it refused a page.
-const SPILL_PAUSE: Duration = Duration::from_secs(1);
+/// How long the disk is left alone after it failed to write or read a page.
+const DISK_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Broker {
     core: Core,
@@ -53,14 +56,14 @@ pub struct Broker {
     births: Slots<()>,
     hosts: Annex<Host>,
     loaded: VecDeque<Loaded>,
+    /// The pages that could not be read, each with the time at which its queue is told, and may ask again.
+    unloaded: VecDeque<(Time, QueueId, u64)>,
     /// Deleted queues whose messages are being freed.
     ruins: Vec<Box<Host>>,
     replica: Replica,
     migration: Migration,
     desk: Option<Desk>,
-    has_said_stopped: bool,
-    /// How many reactors have no connections left.
-    stopped: u16,
+    stopping: Stopping,
 }
 
 impl Broker {
@@ -72,12 +75,12 @@ impl Broker {
             births: Slots::default(),
             hosts: Annex::default(),
             loaded: VecDeque::new(),
+            unloaded: VecDeque::new(),
             ruins: Vec::new(),
             replica: Replica::new(reactors),
             migration: Migration::default(),
             desk: None,
-            has_said_stopped: false,
-            stopped: 0,
+            stopping: Stopping::default(),
         }
     }
 
@@ -251,9 +254,11 @@ impl Broker {
             desk.on_batch_done(batch.definitions_fault.as_deref(), &mut self.core);
         }
         if batch.spill_fault.is_some() {
-            self.core.spills_resume = self.core.now + SPILL_PAUSE;
+            self.core.spills_resume = self.core.now + DISK_PAUSE;
         }
         self.loaded.extend(batch.loaded.drain(..));
+        let again = self.core.now + DISK_PAUSE;
+        self.unloaded.extend(batch.unloaded.drain(..).map(|(queue, first_seq)| (again, queue, first_seq)));
         self.core.journal.give_back(batch);
         self.make_room();
     }
@@ -338,7 +343,11 @@ impl Broker {
             Mail::Move(id, step) => self.on_move(id, step),
             Mail::Spare(queue) => self.with_host(queue, Host::spare),
             Mail::Fence(channel) => self.core.post.tell(channel, News::Fenced),
-            Mail::HandoffReceipt(key, receipt) => self.core.on_handoff_receipt(key, receipt),
+            Mail::HandoffReceipt { handoff, queue, receipt } => {
+                if let Some((source, passage)) = self.core.on_handoff_receipt(handoff, queue, receipt) {
+                    self.with_host(source, |host, core| host.on_passage(passage, core));
+                }
+            }
             Mail::Inject { vhost, message, asker } => self.core.inject(vhost, &message, asker),
             Mail::Define(job) => {
                 if let Some(desk) = &mut self.desk {
@@ -364,7 +373,7 @@ impl Broker {
                 self.core.is_stopping = true;
                 self.replica.review_connections();
             }
-            Mail::Stopped => self.stopped += 1,
+            Mail::Stopped(round) => self.stopping.note(round),
             Mail::Version(_) => {}
             Mail::Publish { .. } | Mail::News(..) | Mail::Settle { .. } | Mail::Buffer(_) => self.handle(mail),
         }
@@ -382,7 +391,7 @@ impl Broker {
             ("reading frames", ALLOWANCE, Broker::work_sessions),
         ];
         let mut busiest = (SLICE, None);
-        if self.has_work() || self.core.timers.next() <= self.core.now {
+        if self.has_work() || self.next_deadline() <= self.core.now {
             for (name, allowance, chore) in CHORES {
                 let head_start = ALLOWANCE - allowance;
                 self.core.spent = head_start;
@@ -391,18 +400,8 @@ impl Broker {
                 busiest = busiest.max((self.core.spent - head_start, Some(name)));
             }
         }
-        if self.should_say_stopped() {
-            self.has_said_stopped = true;
-            self.core.post.broadcast(|| Mail::Stopped);
-        }
+        self.work_on_stopping();
         busiest.1
-    }
-
-    fn should_say_stopped(&self) -> bool {
-        self.core.is_stopping
-            && !self.has_said_stopped
-            && self.sessions.iter().all(Annex::is_empty)
-            && self.migration.is_idle()
     }
 
     fn work_mail(&mut self) {
@@ -417,6 +416,10 @@ impl Broker {
     }
 
     fn work_timers(&mut self) {
+        if let Some((_, queue, first_seq)) = self.unloaded.pop_front_if(|(time, ..)| *time <= self.core.now) {
+            let key = self.core.paging.get(&queue).copied().unwrap_or_default();
+            self.with_host(key, |host, core| host.unloaded(first_seq, core));
+        }
         while !self.core.is_spent()
             && let Some(timer) = self.core.timers.pop_due(self.core.now)
         {
@@ -424,11 +427,6 @@ impl Broker {
             match timer {
                 Timer::Session(id) => drop(self.with_session(id, Session::on_timer)),
                 Timer::Queue(key) => self.with_host(key, Host::on_timer),
-                Timer::Handoffs => {
-                    if let Some(departure) = self.core.next_retry() {
-                        self.with_host(departure.queue, |host, core| host.retry(departure, core));
-                    }
-                }
                 Timer::Histograms => {
                     let Core { metered, metered_armed, timers, now, .. } = &mut self.core;
                     let due = metered.pop_front_if(|(time, _)| time <= now);
@@ -497,19 +495,11 @@ impl Broker {
             || core.journal.has_work()
             || self.replica.has_work()
             || self.can_unthrottle()
-            || self.should_say_stopped()
+            || self.has_finished_round()
             || self.desk.as_ref().is_some_and(|desk| desk.registry.has_work())
     }
 
     pub fn next_deadline(&self) -> Time {
-        self.core.timers.next()
-    }
-
-    /// After [`Mail::Stop`]: every connection of every reactor is gone, and all that they did here has been written.
-    pub fn has_stopped(&self) -> bool {
-        self.stopped == self.core.post.reactors()
-            && self.core.journal.is_idle()
-            && self.core.post.local.is_empty()
-            && (0..self.hosts.span()).filter_map(|index| self.hosts.at(index)).all(|(_, host)| host.queue.is_settled())
+        self.core.timers.next().min(self.unloaded.front().map_or(Time::NEVER, |(time, ..)| *time))
     }
 }

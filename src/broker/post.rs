@@ -82,6 +82,7 @@ impl Post {
         match asker {
             Asker::Nobody => {}
             Asker::Channel(channel) => self.tell(channel, News::Answer(answer)),
+            Asker::Pipeline(channel) => self.tell(channel, News::Pipelined(answer)),
             Asker::Callback(callback) => callback(answer),
         }
     }
@@ -91,7 +92,9 @@ impl Post {
         match origin {
             Origin::Nobody | Origin::Channel(_, 0) => {}
             Origin::Channel(channel, number) => self.tell(channel, News::Receipt(number, receipt)),
-            Origin::Handoff(reactor, key) => self.send(reactor, Mail::HandoffReceipt(key, receipt)),
+            Origin::Handoff { reactor, handoff, queue } => {
+                self.send(reactor, Mail::HandoffReceipt { handoff, queue, receipt })
+            }
         }
     }
 

@@ -370,6 +370,17 @@ impl<A: Copy> Queue<A> {
         purged.iter().filter(|entry| entry.durable).for_each(|entry| out.remove(entry.seq));
     }
 
+    /// A page that was asked for could not be read.
+    pub fn unloaded(&mut self, first_seq: u64) {
+        self.ready.unloaded(first_seq);
+    }
+
+    /// While this is on, pages are read only for consumers, not to be expired or dropped.
+    #[inline]
+    pub fn spare_pages(&mut self, is_on: bool) {
+        self.ready.spares_pages = is_on;
+    }
+
     pub fn ready(&self) -> Tally {
         Tally { count: self.ready.count, body_bytes: self.ready.body_bytes }
     }

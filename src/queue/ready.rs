@@ -43,6 +43,7 @@ pub struct Ready {
     deadlines: BTreeSet<(Time, Place)>,
     /// The page that has been asked for.
     loading: Option<Place>,
+    pub spares_pages: bool,
 }
 
 impl Ready {
@@ -122,7 +123,7 @@ impl Ready {
             let on_disk = self.lanes.iter().any(|lane| lane.pages.contains_key(&place.seq));
             Front { place, deadline, on_disk }
         });
-        let candidates = self.fronts(ttl).chain(indexed).filter(|front| !(front.on_disk && self.is_loading()));
+        let candidates = self.fronts(ttl).chain(indexed).filter(|front| !front.on_disk || self.may_read_to_kill());
         candidates.min_by_key(|front| (front.deadline, front.place))
     }
 
@@ -146,6 +147,14 @@ impl Ready {
 
     pub fn is_loading(&self) -> bool {
         self.loading.is_some()
+    }
+
+    pub fn may_read_to_kill(&self) -> bool {
+        !self.is_loading() && !self.spares_pages
+    }
+
+    pub fn unloaded(&mut self, first_seq: u64) {
+        self.loading.take_if(|page| page.seq == first_seq);
     }
 
     /// Asks for a page, unless one is on its way.
@@ -172,7 +181,7 @@ impl Ready {
 
     /// Replaces a page by its entries. Returns them if the page is not here any more.
     pub fn loaded(&mut self, first_seq: u64, entries: Vec<Entry>) -> Vec<Entry> {
-        self.loading.take_if(|page| page.seq == first_seq);
+        self.unloaded(first_seq);
         let Some(page) = self.lanes.iter_mut().find_map(|lane| lane.pages.remove(&first_seq)) else { return entries };
         self.count -= u64::from(page.count);
         self.body_bytes -= page.body_bytes;

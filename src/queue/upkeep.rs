@@ -105,12 +105,10 @@ impl<A: Copy> Queue<A> {
         front.is_some_and(|front| self.kill(front, Death::Overflowed, out))
     }
 
-    /// False if the message is on disk and another page is being read.
+    /// False if the message is on disk, and its page cannot be asked for now.
     fn kill(&mut self, front: Front, death: Death, out: &mut impl Outlet<A>) -> bool {
         if front.on_disk {
-            let was_idle = !self.ready.is_loading();
-            self.ready.load(front.place, out);
-            return was_idle;
+            return self.ready.may_read_to_kill().then(|| self.ready.load(front.place, out)).is_some();
         }
         self.ready.remove(front.place).map(|entry| out.dead(entry, death)).is_some()
     }

@@ -12,6 +12,7 @@ mod settle;
 mod topology;
 mod transaction;
 
+use std::collections::VecDeque;
 use std::mem;
 
 use self::confirm::Confirms;
@@ -26,8 +27,10 @@ use super::session::{Context, malformed};
 use crate::amqp::frame::{Frame, Kind};
 use crate::amqp::method::{self, *};
 use crate::amqp::{Exception, Name, ReplyCode};
-use crate::catalog::{Command, Destination, Seat};
+use crate::catalog::{Command, Definition, Destination, Seat};
 use crate::queue::Verdict;
+
+const PIPELINE_MAX: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -58,6 +61,8 @@ pub struct Channel {
     wait: Wait,
     /// The payload of the method that it is waiting to finish.
     request: Vec<u8>,
+    /// The no-wait definitions that the registry has yet to answer, oldest first.
+    pipeline: VecDeque<MethodId>,
     /// The other reactors that it has sent mail to since its last fence, as bits.
     touched: u128,
     last_queue: Name,
@@ -78,6 +83,16 @@ pub fn is_traffic(frame: Frame<'_>) -> bool {
     }
 }
 
+fn is_pipelined(method: &Method<'_>) -> bool {
+    match method {
+        Method::ExchangeDeclare(it) => it.no_wait && !it.passive,
+        Method::QueueDeclare(it) => it.no_wait && !it.passive,
+        Method::ExchangeBind(it) => it.no_wait,
+        Method::QueueBind(it) => it.no_wait,
+        _ => false,
+    }
+}
+
 /// Asks each of a set of reactors to say when it has handled all earlier mail. Returns how many will.
 pub fn fence(reactors: u128, channel: ChannelId, core: &mut Core) -> u32 {
     for reactor in (0..core.post.reactors()).filter(|reactor| reactors >> reactor & 1 == 1) {
@@ -95,6 +110,7 @@ impl Channel {
             state: State::Open,
             wait: Wait::Nothing,
             request: Vec::new(),
+            pipeline: VecDeque::new(),
             touched: 0,
             last_queue: Name::default(),
             publisher: Publisher::default(),
@@ -117,7 +133,17 @@ impl Channel {
 
     #[inline]
     pub fn is_waiting(&self) -> bool {
-        self.wait != Wait::Nothing
+        self.wait != Wait::Nothing || !self.pipeline.is_empty()
+    }
+
+    /// No-wait definitions follow each other to the registry, so that they share syncs. All else waits for them.
+    #[inline]
+    pub fn can_take(&self, frame: Frame<'_>) -> bool {
+        self.wait == Wait::Nothing
+            && (self.pipeline.is_empty()
+                || (self.pipeline.len() < PIPELINE_MAX
+                    && frame.kind == Kind::Method
+                    && Method::parse(frame.payload).is_ok_and(|method| is_pipelined(&method))))
     }
 
     pub fn is_committing(&self) -> bool {
@@ -155,6 +181,15 @@ impl Channel {
     fn define(&mut self, command: Command, cx: &mut Context<'_>) {
         self.wait = Wait::Answer;
         cx.core.define(command, Asker::Channel(self.id));
+    }
+
+    /// Adds the definition that a method asks for.
+    fn put(&mut self, method: Method<'_>, definition: Definition, cx: &mut Context<'_>) {
+        if !is_pipelined(&method) {
+            return self.define(Command::Put(definition), cx);
+        }
+        self.pipeline.push_back(method.id());
+        cx.core.define(Command::Put(definition), Asker::Pipeline(self.id));
     }
 
     fn reply(&mut self, no_wait: bool, method: impl Encode, cx: &mut Context<'_>) {
@@ -220,7 +255,7 @@ impl Channel {
         } else {
             self.fence(cx)
         }
-        if self.is_waiting() {
+        if self.wait != Wait::Nothing {
             payload.clone_into(&mut self.request);
         }
         Ok(())
@@ -296,6 +331,12 @@ impl Channel {
             (News::Fenced, Wait::Fence(count @ 2..)) => self.wait = Wait::Fence(count - 1),
             (News::Fenced, Wait::Fence(_)) => return self.resume(None, cx),
             (News::Answer(answer), Wait::Answer) => return self.resume(Some(answer), cx),
+            (News::Pipelined(answer), _) => {
+                let method = self.pipeline.pop_front().unwrap_or_default();
+                if let Answer::Defined(outcome) = answer {
+                    outcome.map_err(|refusal| (refusal.error, method))?;
+                }
+            }
             (News::Receipt(number, receipt), _) => {
                 self.on_receipt(number, receipt, cx);
                 return self.finish_commit(cx).map_err(|error| (error, TxCommit::ID));

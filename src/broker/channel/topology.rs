@@ -94,7 +94,7 @@ impl Channel {
                 Some(current) => exchange.check_same(&current.definition)?,
                 None if name.starts_with(b"amq.") => return Err(reserved("exchange", &name)),
                 None => {
-                    self.define(Command::Put(Definition::Exchange(Arc::new(exchange))), cx);
+                    self.put(Method::ExchangeDeclare(it), Definition::Exchange(Arc::new(exchange)), cx);
                     return Ok(());
                 }
             }
@@ -146,7 +146,7 @@ impl Channel {
                 current = Some(shard);
             } else {
                 cx.link.owns_queues |= it.exclusive;
-                self.define(Command::Put(Definition::Queue(Arc::new(queue))), cx);
+                self.put(Method::QueueDeclare(it), Definition::Queue(Arc::new(queue)), cx);
             }
             cx.core.meters.churn.queues_declared += 1;
         }
@@ -203,7 +203,11 @@ impl Channel {
             cx.find_real_queue(&binding.destination)?;
         }
         let binding = Definition::Binding(Arc::new(binding));
-        self.define(if is_bind { Command::Put(binding) } else { Command::Delete(binding) }, cx);
+        if is_bind {
+            self.put(method, binding, cx)
+        } else {
+            self.define(Command::Delete(binding), cx)
+        }
         Ok(())
     }
 

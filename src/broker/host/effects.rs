@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Site;
 use crate::broker::core::Core;
-use crate::broker::handoff::{Cause, Departure};
+use crate::broker::handoff::{Cause, Departure, Passage};
 use crate::broker::mail::{News, Recipient};
 use crate::broker::meters::Event;
 use crate::queue::{Death, Delivery, Entry, Outlet};
@@ -23,10 +23,14 @@ impl Effects<'_> {
         self.site.waits.record(waited, &mut self.core.meters.pool);
     }
 
-    pub fn depart(&mut self, entry: Entry, cause: Cause) {
-        let departure = Departure { queue: self.site.key, entry, cause };
-        let went_on = self.core.depart(departure, self.site.dead_letter.as_ref());
-        self.site.traffic.add(if went_on { Event::DeadLettered } else { Event::Discarded }, 1);
+    fn depart(&mut self, entry: Entry, cause: Cause) {
+        let departure = Departure { queue: self.site.key, entry, cause, is_retry: false, reached: Vec::new() };
+        let passage = self.core.depart(departure, self.site.dead_letter.as_ref());
+        let is_lost = matches!(passage, Passage::Over { has_arrived: false });
+        self.site.traffic.add(if is_lost { Event::Discarded } else { Event::DeadLettered }, 1);
+        if let Passage::Stranded(departure) = passage {
+            self.site.stranded.add(departure, self.core.now);
+        }
     }
 
     /// The store drops a deleted queue as a whole, and needs to hear nothing more of it.
@@ -89,6 +93,7 @@ impl Outlet<Recipient> for Effects<'_> {
     fn spill(&mut self, entries: Vec<Entry>) {
         self.core.paging.insert(self.site.id, self.site.key);
         self.core.journal.backlog += entries.iter().map(|entry| entry.message.weight()).sum::<usize>();
+        self.core.spent += entries.len() / 4;
         self.log(Op::Spill { queue: self.site.id, entries });
     }
 

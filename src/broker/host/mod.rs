@@ -2,14 +2,16 @@
 
 mod effects;
 mod requests;
+mod stranded;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::effects::Effects;
+use self::stranded::Stranded;
 use super::core::{Core, Timer};
-use super::handoff::Departure;
+use super::handoff::Passage;
 use super::journal::Pending;
 use super::mail::{Answer, Asker, News, Origin, Receipt, Recipient, Request};
 use super::meters::{Event, Recorder, Traffic};
@@ -39,6 +41,7 @@ pub struct Site {
     key: Key,
     id: QueueId,
     dead_letter: Option<DeadLetter>,
+    stranded: Stranded,
     is_deleted: bool,
 }
 
@@ -70,6 +73,7 @@ impl Host {
                 waits: Recorder::default(),
                 acks: Recorder::default(),
                 dead_letter: None,
+                stranded: Stranded::default(),
                 is_deleted: false,
             },
             is_holding,
@@ -137,6 +141,10 @@ impl Host {
     pub fn loaded(&mut self, first_seq: u64, entries: Vec<Entry>, core: &mut Core) {
         core.spent += entries.len();
         self.queue.loaded(first_seq, entries, &mut Effects { site: &mut self.site, core });
+        self.resume_reading(core);
+    }
+
+    fn resume_reading(&mut self, core: &mut Core) {
         // A purge gets in between two pages, or it might never.
         if matches!(self.requests.front(), Some((_, Request::Purge))) {
             self.serve_next(core);
@@ -144,8 +152,20 @@ impl Host {
         self.tend(core);
     }
 
-    pub fn retry(&mut self, departure: Departure, core: &mut Core) {
-        core.depart(departure, self.site.dead_letter.as_ref());
+    /// The store could not read a page for now. Whoever still needs it asks again.
+    pub fn unloaded(&mut self, first_seq: u64, core: &mut Core) {
+        self.queue.unloaded(first_seq);
+        self.resume_reading(core);
+    }
+
+    /// Hears what became of a departure. When a retry has worked, the next follows at once.
+    pub fn on_passage(&mut self, passage: Passage, core: &mut Core) {
+        match passage {
+            Passage::UnderWay => return,
+            Passage::Stranded(departure) => self.site.stranded.add(departure, core.now),
+            Passage::Over { .. } => self.site.stranded.hurry(core.now),
+        }
+        self.tend(core);
     }
 
     pub fn spare(&mut self, core: &mut Core) {
@@ -161,6 +181,10 @@ impl Host {
         }
         if self.queue.unused_at() <= core.now && !self.is_doomed {
             self.doom(Asker::Nobody, Answer::Done, core);
+        }
+        if let Some(departure) = self.site.stranded.take_due(core.now, core.alarms.disk) {
+            let passage = core.depart(departure, self.site.dead_letter.as_ref());
+            self.on_passage(passage, core);
         }
         self.tend(core);
     }
@@ -180,7 +204,7 @@ impl Host {
     /// Does a slice of whatever the queue has to do, and arranges for the rest.
     #[inline(always)]
     pub fn tend(&mut self, core: &mut Core) {
-        if !self.queue.is_at_rest() || !self.requests.is_empty() || self.weight != 0 {
+        if !self.queue.is_at_rest() || !self.requests.is_empty() || self.weight != 0 || !self.site.stranded.is_empty() {
             self.work(core);
         }
         if self.metered.is_none() && (self.site.waits.has_histogram() || self.site.acks.has_histogram()) {
@@ -190,27 +214,32 @@ impl Host {
 
     fn work(&mut self, core: &mut Core) {
         // A queue that is waiting for its turn does just enough to keep up with its mail.
-        let slice = if self.is_busy { 4 } else { SLICE };
-        let (mut budget, now) = (slice, core.now);
+        let (slice, now) = (if self.is_busy { 4 } else { SLICE }, core.now);
         // A lone message is the next to go, however large it is.
         let is_lone = self.queue.ready().count == 1 && !core.alarms.memory && !self.queue.settings().lazy;
         let share = if core.is_short_of_memory() { SMALL_SHARE } else { SHARE };
         let share = (now >= core.spills_resume && !is_lone).then_some(share);
+        self.queue.spare_pages(core.is_stopping || self.site.stranded.is_full());
+
+        // A few steps at a time, since their effects cost too.
+        let (limit, steps) = (core.spent + slice, slice.min(16));
         loop {
+            let mut budget = steps;
             let has_more = self.queue.work(now, share, &mut budget, &mut Effects { site: &mut self.site, core });
-            let has_served = !self.requests.is_empty() && self.serve_next(core);
-            if has_more {
-                self.schedule(core);
-            }
-            if has_more || !has_served {
+            let is_late = core.spent + steps >= limit;
+            let has_served = !self.requests.is_empty() && (!has_more || is_late) && self.serve_next(core);
+            core.spent += steps - budget + usize::from(has_served);
+            if !has_more && !has_served {
                 break;
             }
-            budget -= 1;
+            if is_late {
+                self.schedule(core);
+                break;
+            }
         }
-        core.spent += slice - budget;
 
-        let deadline =
-            self.queue.next_deadline().min(if self.is_doomed { Time::NEVER } else { self.queue.unused_at() });
+        let unused_at = if self.is_doomed { Time::NEVER } else { self.queue.unused_at() };
+        let deadline = self.queue.next_deadline().min(unused_at).min(self.site.stranded.next_try());
         if !self.is_busy {
             core.timers.arm(Timer::Queue(self.site.key), &mut self.armed, deadline);
         }

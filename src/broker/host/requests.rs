@@ -58,6 +58,11 @@ impl Host {
                 self.defer(asker, Request::Purging(count));
                 return true;
             }
+            Request::Purging(count) if !self.site.stranded.is_empty() => {
+                self.site.stranded.take().inspect(|departure| drop(core.conclude(departure, false)));
+                self.defer(asker, Request::Purging(count + 1));
+                return true;
+            }
             Request::Purging(_) if self.queue.is_purging() => return self.defer(asker, request),
             Request::Purging(count) if count > 0 && self.site.definition.is_stored() => {
                 core.journal.wait(Pending::Answer(asker, Answer::Removed(count)));

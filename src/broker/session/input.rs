@@ -150,7 +150,7 @@ impl Session {
     #[inline]
     fn must_wait(&mut self, frame: Frame<'_>, core: &mut Core) -> bool {
         let Some(channel) = self.channel(frame.channel) else { return false };
-        if channel.is_waiting() {
+        if !channel.can_take(frame) {
             return true;
         }
         let is_blocked = core.alarms.any() && channel.is_open() && method_of(frame) == BasicPublish::ID;

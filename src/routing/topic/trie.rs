@@ -3,7 +3,6 @@
 use slab::Slab;
 
 use super::Words;
-use crate::amqp::Name;
 use crate::routing::HashMap;
 use crate::routing::targets::{Targets, dedup_from};
 
@@ -45,9 +44,12 @@ impl<D: Copy + Ord> Node<D> {
     }
 }
 
+/// Most words fit in the table itself, which saves a cache miss for each word of each key.
+type Spelling = smallvec::SmallVec<[u8; 16]>;
+
 #[derive(Debug)]
 struct Word {
-    text: Name,
+    text: Spelling,
     edges: u32,
 }
 
@@ -56,7 +58,7 @@ pub struct Trie<D> {
     nodes: Slab<Node<D>>,
     word_edges: HashMap<(NodeId, WordId), NodeId>,
     words: Slab<Word>,
-    word_ids: HashMap<Name, WordId>,
+    word_ids: HashMap<Spelling, WordId>,
     bindings: usize,
 }
 
@@ -155,7 +157,7 @@ impl<D: Copy + Ord> Trie<D> {
         child
     }
 
-    fn intern(&mut self, text: Name) -> WordId {
+    fn intern(&mut self, text: Spelling) -> WordId {
         let id = self.words.insert(Word { text: text.clone(), edges: 0 }) as WordId;
         self.word_ids.insert(text, id);
         id
