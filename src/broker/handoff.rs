@@ -15,6 +15,11 @@ use crate::message::Message;
 use crate::queue::{DeadLetter, Death, Entry};
 use crate::store::Op;
 
+/// Full queues that all dead-letter to each other multiply one message without a practical end. With this many
+/// publishes waiting, a message that has died this often in a row goes no further.
+const STORM: usize = 100_000;
+const STORM_GENERATION: usize = 3;
+
 /// Why an entry leaves its queue for others.
 #[derive(Clone, Copy)]
 pub enum Cause {
@@ -97,10 +102,13 @@ impl Core {
         let must_arrive = dead_letter.is_some_and(|to| to.at_least_once);
         let is_unroutable = self.handoffs.targets.is_empty();
         if let (Cause::Died(_), Some(message)) = (departure.cause, &message) {
-            let (headers, queues) = (message.envelope().decode().headers.unwrap_or_default(), &self.catalog.queues);
+            let (trail, queues) = (rewrite::trail(message.envelope()), &self.catalog.queues);
             let is_cycle = |target: &Destination| {
-                queues.get(target.key).is_some_and(|it| rewrite::is_cycle(headers, &it.definition.name))
+                queues.get(target.key).is_some_and(|it| trail.clone().any(|queue| *queue == *it.definition.name))
             };
+            if self.post.errands.len() > STORM && trail.clone().count() >= STORM_GENERATION {
+                self.handoffs.targets.clear();
+            }
             self.handoffs.targets.retain(|target| !is_cycle(target));
         }
         self.handoffs.targets.retain(|target| !departure.reached.contains(&target.key));
@@ -195,7 +203,7 @@ impl Core {
                 handoff,
                 queue,
             });
-            self.post.send(reactor, Mail::Publish { queue, message: message.clone(), traits, origin });
+            self.post.errands.push_back((reactor, Mail::Publish { queue, message: message.clone(), traits, origin }));
         }
         self.handoffs.targets = targets;
     }

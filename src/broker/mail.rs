@@ -205,6 +205,11 @@ pub enum Mail {
         holder: Key,
         settlement: Settlement,
     },
+    /// The holder is about to close, perhaps with others.
+    Leaving {
+        queue: Key,
+        holder: Key,
+    },
     Credit {
         queue: Key,
         holder: Key,

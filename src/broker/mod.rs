@@ -321,6 +321,9 @@ impl Broker {
     #[inline(never)]
     fn handle_rare(&mut self, mail: Mail) {
         match mail {
+            Mail::Leaving { queue, holder } => {
+                self.with_host(queue, |host, core| host.queue.announce_leaving(holder, core.now))
+            }
             Mail::Credit { queue, holder, bytes } => self.with_host(queue, |host, core| {
                 host.queue.grant(holder, bytes);
                 host.tend(core);
@@ -369,10 +372,7 @@ impl Broker {
                 visit(self);
                 self.core.spent += SLICE;
             }
-            Mail::Stop => {
-                self.core.is_stopping = true;
-                self.replica.review_connections();
-            }
+            Mail::Stop => self.begin_stopping(),
             Mail::Stopped(round) => self.stopping.note(round),
             Mail::Version(_) => {}
             Mail::Publish { .. } | Mail::News(..) | Mail::Settle { .. } | Mail::Buffer(_) => self.handle(mail),
@@ -382,12 +382,13 @@ impl Broker {
     /// Does a slice of each kind of work that no input asks for. Returns the name of the kind that did the most.
     pub fn work(&mut self) -> Option<&'static str> {
         type Chore = (&'static str, usize, fn(&mut Broker));
-        const CHORES: [Chore; 6] = [
+        const CHORES: [Chore; 7] = [
             ("passing messages", ALLOWANCE, Broker::work_mail),
             ("finishing disk writes", ALLOWANCE, Broker::work_storage),
             ("running timers", ALLOWANCE / 4, Broker::work_timers),
             ("changing definitions", ALLOWANCE / 2, Broker::work_definitions),
             ("working through a queue", ALLOWANCE / 4, Broker::work_queues),
+            ("passing dead letters on", ALLOWANCE, Broker::work_errands),
             ("reading frames", ALLOWANCE, Broker::work_sessions),
         ];
         let mut busiest = (SLICE, None);
@@ -406,6 +407,17 @@ impl Broker {
 
     fn work_mail(&mut self) {
         self.core.post.local.append(&mut self.core.post.later);
+    }
+
+    fn work_errands(&mut self) {
+        self.pump();
+        while !self.core.is_spent()
+            && let Some((reactor, mail)) = self.core.post.errands.pop_front()
+        {
+            self.core.spent += 1;
+            self.core.post.send(reactor, mail);
+            self.pump();
+        }
     }
 
     fn work_storage(&mut self) {
@@ -490,7 +502,10 @@ impl Broker {
     pub fn has_work(&self) -> bool {
         let core = &self.core;
         !(core.post.local.is_empty() && core.post.later.is_empty() && core.busy.is_empty() && core.resumable.is_empty())
-            || !(core.touched.is_empty() && self.loaded.is_empty() && self.ruins.is_empty())
+            || !(core.touched.is_empty()
+                && core.post.errands.is_empty()
+                && self.loaded.is_empty()
+                && self.ruins.is_empty())
             || (!core.blocked.is_empty() && !core.alarms.any())
             || core.journal.has_work()
             || self.replica.has_work()

@@ -21,6 +21,8 @@ pub struct Post {
     pub local: VecDeque<Mail>,
     /// Local mail that waits for the next turn.
     pub later: VecDeque<Mail>,
+    /// The broker's own publishes, each with its reactor. One can cause more, so they must not hold up clients' frames.
+    pub errands: VecDeque<(u16, Mail)>,
     outboxes: Vec<Outbox>,
     /// The version of this reactor's catalog.
     pub version: u64,
@@ -35,6 +37,7 @@ impl Post {
             reactor,
             local: VecDeque::new(),
             later: VecDeque::new(),
+            errands: VecDeque::new(),
             outboxes,
             version: 0,
             moved: HashMap::default(),

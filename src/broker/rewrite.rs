@@ -2,7 +2,7 @@
 
 use crate::amqp::{Exception, Properties, Put, ReplyCode, Table, TableBuilder, Value, text};
 use crate::catalog::delay_of;
-use crate::message::{Draft, Envelope, Message};
+use crate::message::{Draft, Envelope, Message, Notes};
 use crate::queue::{DeadLetter, Death, MILLIS_MAX, Traits};
 use crate::time::Time;
 
@@ -14,6 +14,7 @@ pub struct Scratch {
     headers: TableBuilder,
     death: TableBuilder,
     properties: Vec<u8>,
+    notes: Vec<u8>,
 }
 
 /// What the queues need to know of these properties.
@@ -43,7 +44,7 @@ fn keys_in<'a>(headers: Table<'a>, name: &str) -> impl Iterator<Item = &'a [u8]>
 
 /// Sets `more_keys` to the keys that a stored message is routed with, beside its routing key.
 pub fn more_keys(envelope: Envelope<'_>, more_keys: &mut Vec<u8>) {
-    envelope.hidden_keys.clone_into(more_keys);
+    envelope.notes().blind_keys.clone_into(more_keys);
     keys_in(envelope.decode().headers.unwrap_or_default(), "CC").for_each(|key| more_keys.put_short_str(key));
 }
 
@@ -106,7 +107,8 @@ impl Scratch {
         }
         .write(&mut self.properties);
         let hidden_len = keys_in(headers, "BCC").map(|key| key.len() + 1).sum();
-        Envelope { hidden_keys: &more_keys[..hidden_len], properties: &self.properties, ..envelope }
+        let hidden_keys = Notes { deaths: 0, blind_keys: &more_keys[..hidden_len] }.encode(&mut self.notes);
+        Envelope { hidden_keys, properties: &self.properties, ..envelope }
     }
 
     /// A message's properties with one integer header set.
@@ -170,8 +172,11 @@ impl Scratch {
         self.properties.clear();
         Properties { headers: Some(self.headers.view()), expiration: None, ..properties }.write(&mut self.properties);
 
-        let (routing_key, hidden_keys) =
-            to.routing_key.as_deref().map_or((envelope.routing_key, envelope.hidden_keys), |key| (key, &[]));
+        let notes = envelope.notes();
+        let is_repeat = deaths(headers).take(notes.deaths as usize).any(|entry| is_this(&entry));
+        let (routing_key, blind_keys) =
+            to.routing_key.as_deref().map_or((envelope.routing_key, notes.blind_keys), |key| (key, &[]));
+        let hidden_keys = Notes { deaths: notes.deaths + u32::from(!is_repeat), blind_keys }.encode(&mut self.notes);
         Message::new(
             Envelope { exchange: &to.exchange, routing_key, hidden_keys, properties: &self.properties },
             message.body(),
@@ -180,12 +185,13 @@ impl Scratch {
 }
 
 /// The entries of `x-death`, latest first.
-fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
+fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> + Clone {
     headers.get("x-death").and_then(Value::as_array).unwrap_or_default().iter().filter_map(Value::as_table)
 }
 
-/// Whether a dead letter has died in `queue` before, and no consumer has rejected it since.
-pub fn is_cycle(headers: Table<'_>, queue: &[u8]) -> bool {
-    let mut automatic = deaths(headers).take_while(|entry| entry.get("reason") != Some(Death::Rejected.name().into()));
-    automatic.any(|entry| entry.get("queue") == Some(Value::Str(queue)))
+/// The queues that a dead letter has died in since a client last published or rejected it. Going back is a cycle.
+pub fn trail(envelope: Envelope<'_>) -> impl Iterator<Item = &[u8]> + Clone {
+    let recent = deaths(envelope.decode().headers.unwrap_or_default()).take(envelope.notes().deaths as usize);
+    let automatic = recent.take_while(|entry| entry.get("reason") != Some(Death::Rejected.name().into()));
+    automatic.filter_map(|entry| entry.get("queue")?.as_str())
 }

@@ -22,6 +22,20 @@ impl Stopping {
 }
 
 impl Broker {
+    pub(super) fn begin_stopping(&mut self) {
+        if std::mem::replace(&mut self.core.is_stopping, true) {
+            return;
+        }
+        // Every queue must hear of it before it hears of a closed channel, or it would pass that channel's messages on
+        // to consumers that are about to be closed too.
+        self.core.post.broadcast(|| Mail::Stop);
+        for index in 0..self.hosts.span() {
+            let key = self.hosts.at(index).map(|(key, _)| key).unwrap_or_default();
+            self.with_host(key, |host, _| host.queue.stop_delivering());
+        }
+        self.replica.review_connections();
+    }
+
     /// Whether there is a round to announce.
     #[inline]
     pub(super) fn has_finished_round(&self) -> bool {
@@ -36,6 +50,7 @@ impl Broker {
 
     fn is_still(&self) -> bool {
         self.core.post.local.is_empty()
+            && self.core.post.errands.is_empty()
             && self.core.busy.is_empty()
             && self.loaded.is_empty()
             && self.core.journal.is_idle()

@@ -101,8 +101,6 @@ pub struct ExchangeRecord {
     exchange_bindings: usize,
     /// The name of its alternate, as of a policy version.
     alternate: (u64, Option<Name>),
-    /// The last routing that came through here.
-    journey: u64,
 }
 
 #[derive(Debug)]
@@ -128,8 +126,7 @@ pub struct Catalog {
     /// The registry's copy routes nothing, so it leaves its routers empty.
     skips_routers: bool,
     policy_version: u64,
-    journey: u64,
-    pending: Vec<Key>,
+    journey: route::Journey,
 }
 
 /// What a change did.
@@ -266,7 +263,6 @@ impl Catalog {
             router: Router::new(exchange.kind, exchange.arguments.view()),
             exchange_bindings: 0,
             alternate: (u64::MAX, None),
-            journey: 0,
         }));
         names.insert(exchange.name.clone(), key);
         let holding = exchange.holding.as_ref().map(|queue| {

@@ -35,6 +35,37 @@ impl<'a> Address<'a> {
     }
 }
 
+/// Where one routing has been. It is kept for the next, for its memory.
+#[derive(Debug, Default)]
+pub(super) struct Journey {
+    number: u64,
+    /// By the index of their keys, the number of the last journey to reach each queue and each exchange.
+    stamps: [Vec<u64>; 2],
+    /// The exchanges that have been reached and not yet asked.
+    pending: Vec<Key>,
+}
+
+impl Journey {
+    fn begin(&mut self, exchange: Destination) {
+        self.number += 1;
+        self.reach(exchange);
+    }
+
+    /// Returns whether this is a queue that has not been reached before.
+    fn reach(&mut self, destination: Destination) -> bool {
+        let (is_exchange, index) = (destination.reactor == Destination::EXCHANGE, destination.key.index as usize);
+        let stamps = &mut self.stamps[usize::from(is_exchange)];
+        if stamps.len() <= index {
+            stamps.resize(index + 1, 0);
+        }
+        let is_new = std::mem::replace(&mut stamps[index], self.number) != self.number;
+        if is_new && is_exchange {
+            self.pending.push(destination.key);
+        }
+        is_new && !is_exchange
+    }
+}
+
 /// The milliseconds that a message's `x-delay` header asks for.
 pub fn delay_of(properties: &[u8]) -> Option<u64> {
     let millis = match Properties::parse(properties).ok()?.headers?.get("x-delay")? {
@@ -80,37 +111,33 @@ impl Catalog {
         queues: &mut Vec<Destination>,
         mut visit: impl FnMut(Key),
     ) -> bool {
-        self.journey += 1;
-        let (mut pending, mut is_by_key) = (std::mem::take(&mut self.pending), true);
-        pending.push(exchange);
-        while let Some(key) = pending.pop() {
-            let Some(record) = self.exchanges.get_mut(key).filter(|record| record.journey != self.journey) else {
-                continue;
-            };
-            record.journey = self.journey;
+        let (mut journey, mut is_by_key) = (std::mem::take(&mut self.journey), true);
+        journey.begin(Destination::exchange(exchange));
+        while let Some(key) = journey.pending.pop() {
+            let Some(record) = self.exchanges.get_mut(key) else { continue };
             visit(key);
             is_by_key &= record.router.is_by_key() && record.holding.is_none();
             if let Some(holding) = record.holding.filter(|_| delay_of(address.properties).is_some()) {
                 queues.push(holding);
                 continue;
             }
-            let start = queues.len();
-            if record.definition.name.is_empty() {
-                let names = self.vhosts.get(record.vhost).map(|vhost| &vhost.queues);
-                queues.extend(address.keys().filter_map(|name| names?.get(name)));
-            } else {
-                let keys = if record.definition.kind.reads_every_key() { usize::MAX } else { 1 };
-                address.keys().take(keys).for_each(|key| record.router.route(key, address.properties, queues));
+            let is_default = record.definition.name.is_empty();
+            let mut has_matched = false;
+            for key in address.keys().take(if record.definition.kind.reads_every_key() { usize::MAX } else { 1 }) {
+                let start = queues.len();
+                if is_default {
+                    queues.extend(self.vhosts.get(record.vhost).and_then(|vhost| vhost.queues.get(key)));
+                } else {
+                    record.router.route(key, address.properties, queues);
+                }
+                has_matched |= queues.len() > start;
+                queues.extract_if(start.., |next| !journey.reach(*next)).for_each(drop);
             }
-            if queues.len() == start {
-                pending.extend(self.alternate(key));
+            if let Some(alternate) = (!has_matched).then(|| self.alternate(key)).flatten() {
+                journey.reach(Destination::exchange(alternate));
             }
-            let exchanges = queues.extract_if(start.., |next| next.reactor == Destination::EXCHANGE);
-            pending.extend(exchanges.map(|next| next.key));
         }
-        self.pending = pending;
-        queues.sort_unstable();
-        queues.dedup();
+        self.journey = journey;
         is_by_key
     }
 

@@ -17,7 +17,7 @@ pub struct Envelope<'a> {
     pub exchange: &'a [u8],
     /// At most 255 bytes.
     pub routing_key: &'a [u8],
-    /// The keys of the `BCC` header, as short strings. Dead-lettering routes on them, and no consumer sees them.
+    /// What the broker keeps about the message, and no consumer sees. It is empty, or [`Notes`] as they are stored.
     pub hidden_keys: &'a [u8],
     /// The property flags and properties, as on the wire.
     pub properties: &'a [u8],
@@ -29,9 +29,29 @@ impl<'a> Envelope<'a> {
         Properties::parse(self.properties).unwrap_or_default()
     }
 
-    pub fn each_hidden_key(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    pub fn notes(&self) -> Notes<'a> {
         let mut reader = Reader::new(self.hidden_keys);
-        std::iter::from_fn(move || reader.short_str().ok())
+        Notes { deaths: reader.u32().unwrap_or(0), blind_keys: reader.rest() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Notes<'a> {
+    /// How many entries at the front of `x-death` are from after a client last published the message.
+    pub deaths: u32,
+    /// The keys of the `BCC` header, as short strings. Dead-lettering routes on them.
+    pub blind_keys: &'a [u8],
+}
+
+impl Notes<'_> {
+    /// Encodes them in `buffer`.
+    pub fn encode<'b>(&self, buffer: &'b mut Vec<u8>) -> &'b [u8] {
+        buffer.clear();
+        if self.deaths > 0 || !self.blind_keys.is_empty() {
+            buffer.extend_from_slice(&self.deaths.to_be_bytes());
+            buffer.extend_from_slice(self.blind_keys);
+        }
+        buffer
     }
 }
 

@@ -83,6 +83,7 @@ pub struct Holder<A> {
     pub last_number: u64,
     pub credit: isize,
     pub starved: bool,
+    pub is_leaving: bool,
     in_line: bool,
     /// Its rank among the candidates for single active consumer.
     rank: (Reverse<i64>, u64),
@@ -149,6 +150,7 @@ impl<A: Copy> Holders<A> {
             last_number: 0,
             credit: CREDIT as isize,
             starved: false,
+            is_leaving: false,
             in_line: false,
             rank: (Reverse(0), 0),
         })

@@ -68,13 +68,13 @@ pub struct Tally {
 
 impl Tally {
     #[inline]
-    fn add(&mut self, entry: &Entry) {
+    pub fn add(&mut self, entry: &Entry) {
         self.count += 1;
         self.body_bytes += entry.message.body().len() as u64;
     }
 
     #[inline]
-    fn subtract(&mut self, entry: &Entry) {
+    pub fn subtract(&mut self, entry: &Entry) {
         self.count -= 1;
         self.body_bytes -= entry.message.body().len() as u64;
     }
@@ -103,6 +103,12 @@ pub struct Queue<A> {
     holders: Holders<A>,
     unacked: Tally,
     settlements: VecDeque<(Key, Settlement)>,
+    /// How many holders have said that they are about to close. Nothing is delivered until they have.
+    leaving: u32,
+    /// The broker is stopping, so its consumers are all about to close.
+    is_stopped: bool,
+    /// Dead letters that the owner keeps for another try. They count against the limits that refuse a publish.
+    stranded: Tally,
     /// What is left to free after purges.
     purged: Vec<(Ready, Delayed)>,
     /// No delivery times out before this.
@@ -126,6 +132,9 @@ impl<A: Copy> Queue<A> {
             holders: Holders::default(),
             unacked: Tally::default(),
             settlements: VecDeque::new(),
+            leaving: 0,
+            is_stopped: false,
+            stranded: Tally::default(),
             purged: Vec::new(),
             timeout_check: Time::NEVER,
             last_used: now,
@@ -163,8 +172,8 @@ impl<A: Copy> Queue<A> {
     pub fn publish(&mut self, message: Message, traits: Traits, now: Time, out: &mut impl Outlet<A>) -> Admission {
         let mut entry = self.entry(message, traits, now);
         if self.settings.overflow != Overflow::DropHead {
-            let bytes = self.ready.body_bytes + entry.message.body().len() as u64;
-            if self.settings.is_exceeded(self.ready.count + 1, bytes) {
+            let bytes = self.ready.body_bytes + self.stranded.body_bytes + entry.message.body().len() as u64;
+            if self.settings.is_exceeded(self.ready.count + self.stranded.count + 1, bytes) {
                 if self.settings.overflow == Overflow::RejectPublishDlx {
                     entry.durable = false;
                     out.dead(entry, Death::Overflowed);
@@ -172,7 +181,7 @@ impl<A: Copy> Queue<A> {
                 return Admission::Refused;
             }
         }
-        let is_next = self.ready.count == 0 && self.settlements.is_empty();
+        let is_next = self.ready.count == 0 && self.is_settled() && !self.is_stopped;
         let consumer = if is_next { self.holders.pick(out) } else { None };
         if traits.immediate && consumer.is_none() {
             return Admission::Declined;
@@ -267,7 +276,7 @@ impl<A: Copy> Queue<A> {
     /// Whether counts and order are final, with no settlement under way.
     #[inline]
     pub fn is_settled(&self) -> bool {
-        self.settlements.is_empty()
+        self.settlements.is_empty() && self.leaving == 0
     }
 
     /// Takes the next message for `basic.get`, and says how long it waited. Pending while it is being read from disk.
@@ -278,7 +287,7 @@ impl<A: Copy> Queue<A> {
         out: &mut impl Outlet<A>,
     ) -> Poll<Option<(Delivery, Duration)>> {
         self.last_used = now;
-        if self.ready.count == 0 {
+        if self.ready.count == 0 || keeper.is_some_and(|keeper| self.holders.slots.get(keeper).is_none()) {
             return Poll::Ready(None);
         }
         let Some(entry) = self.deliverable(now, out).and_then(|front| self.take(front, out)) else {
@@ -317,6 +326,23 @@ impl<A: Copy> Queue<A> {
         if self.holders.cancel(consumer) {
             self.last_used = now;
         }
+    }
+
+    /// The holder's [`Settlement::Close`] will follow. When several close together, this keeps one's messages from
+    /// going to the next, or out of order to a third.
+    pub fn announce_leaving(&mut self, key: Key, now: Time) {
+        self.cancel(key, now);
+        if let Some(holder) = self.holders.slots.get_mut(key) {
+            self.leaving += u32::from(!mem::replace(&mut holder.is_leaving, true));
+        }
+    }
+
+    pub fn stop_delivering(&mut self) {
+        self.is_stopped = true;
+    }
+
+    pub fn set_stranded(&mut self, stranded: Tally) {
+        self.stranded = stranded;
     }
 
     /// The consumer's connection has taken this many bytes of deliveries.

@@ -70,7 +70,9 @@ impl<A: Copy> Queue<A> {
                     self.conclude(held, (number <= seen).then_some(Verdict::Failed), now, out);
                     return true;
                 }
-                None => drop(self.holders.slots.remove(key)),
+                None => {
+                    self.leaving -= u32::from(self.holders.slots.remove(key).is_some_and(|holder| holder.is_leaving))
+                }
             },
         }
         self.settlements.pop_front();

@@ -140,7 +140,7 @@ impl<A: Copy> Queue<A> {
 
     #[inline]
     fn dispatch_next(&mut self, now: Time, out: &mut impl Outlet<A>) -> bool {
-        if self.holders.consumers == 0 {
+        if self.holders.consumers == 0 || self.leaving > 0 || self.is_stopped {
             return false;
         }
         let Some(front) = self.deliverable(now, out) else { return false };

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from codec import method_frame
 from process import MB
 from shortcuts import fill, numbered, reset
 from wire import CAPABILITIES, eventually
@@ -208,3 +209,21 @@ def test_disk_alarm_leaves_room_to_clean_up(broker, disk):
     assert ch.call("queue.purge", queue=purged).message_count == 1
     assert ch.call("queue.delete", queue=deleted).message_count == 1
     assert ch.queue(name=acked, durable=True) == acked
+
+
+def test_ack_that_was_parked_behind_a_publish_gets_through_when_that_is_blocked(broker, disk):
+    ch, observer = publisher(broker), broker.channel()
+    queue = ch.queue()
+    ch.put(queue, "first", "second")
+    first, second = ch.get(queue), ch.get(queue)
+    disk.fill()
+    publish_until_blocked(publisher(broker))
+    frames = [method_frame(ch.number, "queue.delete", queue=ch.queue(durable=False), nowait=True)]
+    frames += ch.frames("", queue, "third")
+    frames.append(method_frame(ch.number, "basic.reject", delivery_tag=first.delivery_tag, requeue=True))
+    ch.connection.write(b"".join(frames))
+    eventually(lambda: observer.depth(queue), 1)
+    ch.ack(second, multiple=True)
+    disk.free()
+    eventually(lambda: observer.depth(queue), 2)
+    assert observer.drain(queue) == ["first", "third"]

@@ -158,3 +158,25 @@ def test_client_that_never_answers_the_close_does_not_hold_up_a_stop(start_broke
     broker.channel().queue()
     broker.process.terminate()
     assert broker.process.wait(30) == 0
+
+
+def test_gets_whose_answers_are_never_read_leave_the_rest_in_the_queue(broker, ch):
+    queue, getter = ch.queue(), broker.channel()
+    fill(ch, queue, numbered(60, size=1_000_000))
+    getter.connection.write(method_frame(getter.number, "basic.get", queue=queue, no_ack=True) * 60)
+    eventually(lambda: ch.depth(queue) < 50)
+    assert ch.depth(queue) > 20
+    assert [int(getter.expect("basic.get-ok").text) for _ in range(60)] == list(range(60))
+
+
+def test_no_wait_definitions_take_effect_in_order_and_a_refusal_closes_the_channel(ch, names):
+    exchange, queues = names.exchange(), [names.queue() for _ in range(300)]
+    methods = [("exchange.declare", {"exchange": exchange, "type": "fanout", "durable": True, "nowait": True})]
+    for queue in queues:
+        methods.append(("queue.declare", {"queue": queue, "durable": True, "nowait": True}))
+        methods.append(("queue.bind", {"queue": queue, "exchange": exchange, "nowait": True}))
+    ch.connection.write(b"".join(method_frame(ch.number, name, **fields) for name, fields in methods))
+    assert ch.publish(exchange, "", "to all")
+    assert [ch.depth(queue) for queue in queues] == [1] * 300
+    with channel_error(404, "queue.bind"):
+        pipeline(ch, [("queue.bind", {"queue": queues[0], "exchange": names.exchange(), "nowait": True})])

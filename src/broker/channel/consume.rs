@@ -283,6 +283,12 @@ impl Channel {
         }
     }
 
+    pub fn announce_leaving(&self, cx: &mut Context<'_>) {
+        for (_, Holder { queue, key, .. }) in self.consumers.holders.iter() {
+            cx.core.post.send(queue.reactor, Mail::Leaving { queue: queue.key, holder: *key });
+        }
+    }
+
     pub(super) fn close_holders(&mut self, cx: &mut Context<'_>) {
         let fresh =
             Consumers { asked: self.consumers.asked, window: self.consumers.window.clone(), ..Consumers::default() };

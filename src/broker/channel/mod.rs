@@ -269,6 +269,7 @@ impl Channel {
     fn serve(&mut self, method: Method<'_>, cx: &mut Context<'_>) -> Result<(), Exception> {
         match method {
             Method::ChannelClose(_) => {
+                self.announce_leaving(cx);
                 self.release(cx);
                 self.leave(ChannelClose::ID, cx);
             }
@@ -397,7 +398,7 @@ impl Channel {
         self.fence(cx);
     }
 
-    /// Gives up all that the channel holds.
+    /// Gives up all that the channel holds, after [`Channel::announce_leaving`].
     fn release(&mut self, cx: &mut Context<'_>) {
         self.flush_confirms(cx);
         self.close_holders(cx);
@@ -414,6 +415,7 @@ impl Channel {
                 error = error.to_string(),
                 "closing a channel"
             );
+            self.announce_leaving(cx);
             self.release(cx);
             self.state = State::Closing;
             let text = error.reply_text();

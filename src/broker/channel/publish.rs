@@ -193,9 +193,9 @@ impl Channel {
     /// Sends a message along the publisher's route, and notes the receipts that its queues owe.
     #[inline(always)]
     pub(super) fn dispatch(&mut self, message: Message, cx: &mut Context<'_>) {
-        let Route { queues, more_keys, traits, .. } = &self.publisher.route;
+        let Route { queues, more_keys, traits, mandatory } = &self.publisher.route;
         let (count, is_confirmed) = (queues.len(), self.confirms.is_on() || self.transaction.is_some());
-        let number = if count == 0 || traits.immediate || !more_keys.is_empty() {
+        let number = if count == 0 || traits.immediate || !more_keys.is_empty() || (*mandatory && is_confirmed) {
             self.track_unusual(&message, is_confirmed, cx)
         } else if is_confirmed {
             let number = self.next_receipt(cx);
@@ -217,7 +217,7 @@ impl Channel {
         let route = mem::take(&mut self.publisher.route);
         let Route { queues, more_keys, traits, mandatory } = &route;
         let may_be_reply = message.envelope().exchange.is_empty();
-        let is_returnable = traits.immediate || (*mandatory && queues.is_empty());
+        let is_returnable = traits.immediate || (*mandatory && (is_confirmed || queues.is_empty()));
         let number = if is_confirmed || is_returnable { self.next_receipt(cx) } else { 0 };
         let replies =
             if may_be_reply { self.send_replies(message, more_keys, Origin::Channel(self.id, number), cx) } else { 0 };

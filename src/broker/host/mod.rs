@@ -52,6 +52,8 @@ pub struct Host {
     requests: VecDeque<(Asker, Request)>,
     has_had_consumer: bool,
     is_doomed: bool,
+    /// The publishes that came after it was doomed.
+    latecomers: Vec<(Message, Traits, Origin)>,
     is_busy: bool,
     armed: Time,
     /// What it has told the reactor of its memory.
@@ -80,6 +82,7 @@ impl Host {
             requests: VecDeque::new(),
             has_had_consumer: false,
             is_doomed: false,
+            latecomers: Vec::new(),
             is_busy: false,
             armed: Time::NEVER,
             weight: 0,
@@ -100,7 +103,11 @@ impl Host {
 
     #[inline]
     pub fn publish(&mut self, message: Message, traits: Traits, origin: Origin, core: &mut Core) {
+        if self.is_doomed {
+            return self.latecomers.push((message, traits, origin));
+        }
         let (now, backlog) = (core.now, core.journal.backlog);
+        self.queue.set_stranded(self.site.stranded.tally);
         let effects = &mut Effects { site: &mut self.site, core };
         let admission = if self.is_holding {
             let delay = delay_of(message.envelope().properties).unwrap_or(0).min(MILLIS_MAX as u64);
@@ -171,6 +178,9 @@ impl Host {
     pub fn spare(&mut self, core: &mut Core) {
         self.is_doomed = false;
         self.queue.touch(core.now);
+        for (message, traits, origin) in std::mem::take(&mut self.latecomers) {
+            self.publish(message, traits, origin, core);
+        }
         self.tend(core);
     }
 
@@ -285,6 +295,7 @@ impl Host {
         for (consumer, _) in self.queue.consumers() {
             core.post.tell(consumer.channel, News::Cancelled(consumer.holder));
         }
+        self.latecomers.drain(..).for_each(|(.., origin)| core.post.receipt(origin, Receipt::Declined));
         self.requests.drain(..).for_each(|(asker, _)| core.post.answer(asker, Answer::Gone));
         core.timers.disarm(Timer::Queue(self.site.key), &mut self.armed);
         self.weigh(0, core);

@@ -4,17 +4,18 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::broker::handoff::Departure;
+use crate::queue::Tally;
 use crate::time::Time;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// With this much stranded, the queue reads no more from its disk merely to send it the same way.
-const WEIGHT_MAX: usize = 4 << 20;
+const BYTES_MAX: u64 = 4 << 20;
 
 /// While tries fail, one message at a time finds out whether they still do.
 #[derive(Default)]
 pub struct Stranded {
     departures: VecDeque<Departure>,
-    weight: usize,
+    pub tally: Tally,
     next_try: Time,
 }
 
@@ -25,7 +26,7 @@ impl Stranded {
     }
 
     pub fn is_full(&self) -> bool {
-        self.weight > WEIGHT_MAX
+        self.tally.body_bytes + 256 * self.tally.count > BYTES_MAX
     }
 
     pub fn next_try(&self) -> Time {
@@ -36,7 +37,7 @@ impl Stranded {
         if self.is_empty() {
             self.next_try = now + RETRY_INTERVAL;
         }
-        self.weight += departure.entry.message.weight();
+        self.tally.add(&departure.entry);
         self.departures.push_back(Departure { is_retry: true, ..departure });
     }
 
@@ -55,6 +56,6 @@ impl Stranded {
     }
 
     pub fn take(&mut self) -> Option<Departure> {
-        self.departures.pop_front().inspect(|departure| self.weight -= departure.entry.message.weight())
+        self.departures.pop_front().inspect(|departure| self.tally.subtract(&departure.entry))
     }
 }

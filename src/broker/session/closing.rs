@@ -99,6 +99,7 @@ impl Session {
             self.drop_parked();
         }
         self.phase = self.phase.max(Phase::Draining);
+        Context { link: &mut self.link, core }.touch();
         self.wind_down(core);
     }
 
@@ -116,6 +117,7 @@ impl Session {
         if self.teardown == Teardown::NotBegun && !is_draining {
             self.flush_confirms(core);
             let cx = &mut Context { link: &mut self.link, core };
+            self.channels.iter().flatten().for_each(|channel| channel.announce_leaving(cx));
             self.channels.iter_mut().flatten().for_each(|channel| channel.abandon(cx));
             self.teardown = Teardown::AwaitingChannels;
         }

@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use super::buffers::Backlog;
 use super::link::Context;
 use super::{Phase, Session};
 use crate::amqp::frame::{self, Frame, Kind, PROTOCOL_HEADER};
@@ -30,6 +31,9 @@ impl Session {
                 *bytes = &[];
                 return false;
             }
+            if self.is_unheard() {
+                return false;
+            }
             core.spent += 1;
             if let Some(&number) = self.unparked.last() {
                 self.read_parked(number, core);
@@ -54,7 +58,7 @@ impl Session {
         if !bytes.is_empty() {
             self.stash.tail(&mut core.buffers).extend_from_slice(bytes);
         }
-        if self.has_frames() {
+        if self.has_frames() && !self.is_unheard() {
             self.schedule(core);
         }
         self.wind_down(core);
@@ -177,12 +181,32 @@ impl Session {
             parked.consume(len, &mut core.buffers);
         } else {
             self.unparked.pop();
+            if frame.is_some_and(|frame| self.channel(number).is_some_and(|channel| channel.can_take(frame))) {
+                parked = self.let_settlements_pass(&parked, core);
+            }
         }
         if parked.is_empty() {
             self.parked.remove(&number);
         } else if let Some(place) = self.parked.get_mut(&number) {
             *place = parked;
         }
+    }
+
+    /// Handles the settlements behind a publish that has turned out to be blocked. Returns the other frames.
+    fn let_settlements_pass(&mut self, parked: &Backlog, core: &mut Core) -> Backlog {
+        let (mut bytes, mut kept) = (parked.bytes(), Backlog::default());
+        while self.phase <= Phase::Draining
+            && let Ok(Some(frame)) = Frame::parse(bytes, usize::MAX)
+        {
+            bytes = &bytes[frame.wire_len()..];
+            if self.must_queue_up(frame) {
+                frame.write(kept.tail(&mut core.buffers));
+            } else {
+                self.parked_len -= frame.wire_len();
+                self.channel_frame(frame, core);
+            }
+        }
+        kept
     }
 
     fn connection_frame(&mut self, frame: Frame<'_>, core: &mut Core) -> Result<(), Exception> {

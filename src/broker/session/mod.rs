@@ -238,9 +238,16 @@ impl Session {
             Phase::Finished => Fate::Read,
             _ if self.is_blocked && self.parked_len >= PARKED_MAX => Fate::Blocked,
             _ if self.is_scheduled || self.parked_len >= PARKED_MAX => Fate::Wait,
-            Phase::Running if self.link.pauses > 0 || self.link.replies_len > REPLIES_MAX => Fate::Wait,
+            _ if self.is_unheard() => Fate::Wait,
+            Phase::Running if self.link.pauses > 0 => Fate::Wait,
             _ => Fate::Read,
         }
+    }
+
+    /// The client leaves too much of our replies unread for us to make more.
+    #[inline]
+    fn is_unheard(&self) -> bool {
+        self.link.replies_len > REPLIES_MAX
     }
 
     fn flush_confirms(&mut self, core: &mut Core) {
@@ -264,7 +271,11 @@ impl Session {
             self.link.bytes_out += (before - after) as u64;
             self.last_write = core.now;
         }
+        let was_unheard = self.is_unheard();
         self.link.replies_len = self.link.replies_len.min(after);
+        if was_unheard && !self.is_unheard() {
+            self.schedule(core);
+        }
         if after < OUTPUT_HIGH {
             for (number, holder) in self.link.owing.drain(..) {
                 if let Some(Some(channel)) = self.channels.get_mut(usize::from(number)) {
@@ -325,7 +336,7 @@ impl Session {
 
     pub fn on_timer(&mut self, core: &mut Core) {
         self.armed = Time::NEVER;
-        if self.fate() != Fate::Read && self.link.replies_len <= REPLIES_MAX {
+        if self.fate() != Fate::Read && !self.is_unheard() {
             self.last_read = core.now;
         }
         if self.silence_deadline() <= core.now {

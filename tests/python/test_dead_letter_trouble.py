@@ -1,0 +1,81 @@
+"""Dead letters that go round, multiply, or have nowhere to go."""
+
+import time
+
+from harness import dead_letter_to
+from shortcuts import fill, numbered
+from wire import eventually
+
+
+def at_least_once(ch, exchange, **more):
+    arguments = {"x-queue-type": "quorum", "x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+    return ch.queue({**arguments, "x-message-ttl": 0, "x-dead-letter-exchange": exchange, **more}, durable=True)
+
+
+def test_message_that_a_client_publishes_again_is_no_cycle(ch, dead):
+    work = ch.queue(dead_letter_to(dead))
+    wait = ch.queue({"x-message-ttl": 0, **dead_letter_to(work)})
+    ch.put(work, "again", expiration="0")
+    ch.put(wait, "again", headers=ch.take(dead).headers)
+    assert ch.take(work).text == "again"
+
+
+def test_retry_goes_only_to_the_queue_that_refused(ch):
+    exchange = ch.exchange("fanout")
+    healthy = ch.bind(ch.queue(), exchange)
+    full = ch.bind(ch.queue({"x-max-length": 1, "x-overflow": "reject-publish"}), exchange)
+    ch.put(full, "in the way")
+    ch.put(at_least_once(ch, exchange), "letter")
+    assert ch.take(healthy).text == "letter"
+    ch.sync()
+    assert [ch.take(full).text for _ in range(2)] == ["in the way", "letter"]
+    assert ch.drain(healthy) == []
+
+
+def test_kept_dead_letters_count_against_the_limit_and_go_with_a_purge(ch, names):
+    exchange = names.exchange()
+    queue = at_least_once(ch, exchange, **{"x-max-length": 5})
+    assert ch.put(queue, *numbered(8)) == [True] * 5 + [False] * 3
+    assert ch.call("queue.purge", queue=queue).message_count == 5
+    assert ch.put(queue, "kept") == [True]
+    target = ch.bind(ch.queue(), ch.exchange("fanout", name=exchange))
+    assert ch.take(target).text == "kept"
+
+
+def test_quorum_queue_passes_a_transient_message_on_as_a_stored_one(start_broker):
+    broker = start_broker()
+    ch = broker.channel(confirm=True)
+    target = ch.queue(durable=True)
+    ch.put(at_least_once(ch, "", **dead_letter_to(target)), "letter")
+    eventually(lambda: ch.depth(target), 1)
+    ch.connection.close()
+    broker.process.terminate()
+    assert broker.process.wait(30) == 0
+    assert start_broker().channel().drain(target) == ["letter"]
+
+
+def test_stop_during_expiry_repeats_no_dead_letter(start_broker):
+    broker = start_broker()
+    ch, target = broker.channel(confirm=True), broker.channel().queue(durable=True)
+    queue = ch.queue({"x-message-ttl": 300, **dead_letter_to(target)}, durable=True)
+    fill(ch, queue, numbered(5000), delivery_mode=2)
+    ch.connection.close()
+    broker.process.terminate()
+    assert broker.process.wait(30) == 0
+    ch = start_broker().channel()
+    eventually(lambda: ch.depth(queue), 0)
+    eventually(lambda: ch.depth(target) >= 5000)
+    assert ch.depth(target) == 5000
+
+
+def test_full_queues_that_all_feed_each_other_hold_up_no_client(start_broker):
+    broker = start_broker()
+    ch = broker.channel(confirm=True)
+    exchange = ch.exchange("fanout")
+    for _ in range(11):
+        ch.bind(ch.queue({"x-max-length": 0, "x-dead-letter-exchange": exchange}), exchange)
+    assert ch.publish(exchange, "", "spark")
+    time.sleep(0.2)
+    queue = ch.queue()
+    ch.put(queue, "bystander")
+    assert ch.drain(queue) == ["bystander"]
