@@ -15,7 +15,7 @@ use crate::queue::QueueId;
 use crate::time::Time;
 
 /// How many steps, each about one small message's worth, one kind of work may take before the next gets its turn.
-pub const ALLOWANCE: usize = 4096;
+pub const ALLOWANCE: usize = if cfg!(test) { 512 } else { 4096 };
 /// Once all of a reactor's ready messages take this much memory, each queue gets a small share.
 const READY_WEIGHT_MAX: usize = 48 << 20;
 

@@ -370,7 +370,8 @@ impl Broker {
             }
             Mail::Visit(visit) => {
                 visit(self);
-                self.core.spent += SLICE;
+                // On a shared core the visitor runs at once and sends its next slice, which must not join this turn.
+                self.core.spent += ALLOWANCE;
             }
             Mail::Stop => self.begin_stopping(),
             Mail::Stopped(round) => self.stopping.note(round),

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::mail::{Answer, Asker, ChannelId, ConnectionId, Mail, News, Origin, Receipt};
 
 /// An outbox longer than one turn can fill means that its reactor is not keeping up.
-const CONGESTED: usize = 8192;
+const CONGESTED: usize = if cfg!(test) { 16 } else { 8192 };
 
 #[derive(Default)]
 struct Outbox {

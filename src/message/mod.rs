@@ -10,6 +10,12 @@ use triomphe::{Arc, UniqueArc};
 
 use crate::amqp::{Properties, Reader};
 
+#[cfg(test)]
+thread_local! {
+    /// Lets a test cross every limit on memory with a few small messages.
+    pub static WEIGHT_FACTOR: std::cell::Cell<usize> = const { std::cell::Cell::new(1) };
+}
+
 /// All of a message but its body.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope<'a> {
@@ -141,7 +147,10 @@ impl Message {
     /// About how much memory the message takes, bookkeeping included.
     #[inline]
     pub fn weight(&self) -> usize {
-        self.0.bytes.len() + 128
+        let weight = self.0.bytes.len() + 128;
+        #[cfg(test)]
+        let weight = weight * WEIGHT_FACTOR.get();
+        weight
     }
 
     /// Whether the two share their bytes, as the copies of one publish in several queues do.

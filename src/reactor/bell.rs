@@ -9,6 +9,15 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 #[cfg(loom)]
 use loom::sync::atomic::{AtomicBool, Ordering, fence};
 
+/// Call it after taking mail from a ring. Its sender may have gone to sleep with mail that did not fit.
+///
+/// Without the fence the sender could miss the room, and the receiver the mail that filled the ring.
+#[inline]
+pub fn may_have_been_full(taken: usize, left: impl FnOnce() -> usize, capacity: usize) -> bool {
+    fence(Ordering::SeqCst);
+    taken + left() >= capacity
+}
+
 #[derive(Debug, Default)]
 pub struct Bell {
     is_asleep: AtomicBool,

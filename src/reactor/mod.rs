@@ -111,6 +111,9 @@ impl Reactor {
             now = self.clock.now();
             stopwatch.turn(began, now, activity, self.broker.meters());
         }
+        // Another reactor may be asleep until there is room in its ring, and must see that there never will be.
+        self.rings.clear();
+        self.doors.iter().for_each(|door| door.wake());
         self.storage.close();
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use mio::{Poll, Waker};
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use super::bell::Bell;
+use super::bell::{self, Bell};
 use super::listener::{Accepted, Listener};
 use super::socket::Socket;
 use super::{Reactor, WAKER};
@@ -50,7 +50,7 @@ impl Door {
         }
     }
 
-    fn wake(&self) {
+    pub(super) fn wake(&self) {
         // It can only fail if the reactor's poll is gone.
         let _ = self.waker.wake();
     }
@@ -105,10 +105,7 @@ impl Rings {
             broker.post_from(self.peer, mail);
             taken += 1;
         }
-        // The other reactor may have gone to sleep with mail that did not fit. Without the fence it could miss the
-        // room, and this one the mail that filled the ring.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        if taken + self.inbound.slots() >= self.inbound.buffer().capacity() {
+        if bell::may_have_been_full(taken, || self.inbound.slots(), self.inbound.buffer().capacity()) {
             self.door.ring();
         }
     }

@@ -218,7 +218,7 @@ def test_ack_that_was_parked_behind_a_publish_gets_through_when_that_is_blocked(
     first, second = ch.get(queue), ch.get(queue)
     disk.fill()
     publish_until_blocked(publisher(broker))
-    frames = [method_frame(ch.number, "queue.delete", queue=ch.queue(durable=False), nowait=True)]
+    frames = [method_frame(ch.number, "queue.delete", queue=ch.queue(durable=False), no_wait=True)]
     frames += ch.frames("", queue, "third")
     frames.append(method_frame(ch.number, "basic.reject", delivery_tag=first.delivery_tag, requeue=True))
     ch.connection.write(b"".join(frames))

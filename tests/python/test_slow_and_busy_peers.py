@@ -5,8 +5,9 @@ from threading import Event
 
 import pytest
 
-from harness import dead_letter_to
-from shortcuts import fill, numbered, receive, reset
+from codec import method_frame
+from harness import channel_error, dead_letter_to
+from shortcuts import fill, numbered, pipeline, receive, reset
 from wire import ChannelClosed, eventually
 
 MANY = 20_000  # several turns' worth of work
@@ -171,12 +172,12 @@ def test_gets_whose_answers_are_never_read_leave_the_rest_in_the_queue(broker, c
 
 def test_no_wait_definitions_take_effect_in_order_and_a_refusal_closes_the_channel(ch, names):
     exchange, queues = names.exchange(), [names.queue() for _ in range(300)]
-    methods = [("exchange.declare", {"exchange": exchange, "type": "fanout", "durable": True, "nowait": True})]
+    methods = [("exchange.declare", {"exchange": exchange, "type": "fanout", "durable": True, "no_wait": True})]
     for queue in queues:
-        methods.append(("queue.declare", {"queue": queue, "durable": True, "nowait": True}))
-        methods.append(("queue.bind", {"queue": queue, "exchange": exchange, "nowait": True}))
+        methods.append(("queue.declare", {"queue": queue, "durable": True, "no_wait": True}))
+        methods.append(("queue.bind", {"queue": queue, "exchange": exchange, "no_wait": True}))
     ch.connection.write(b"".join(method_frame(ch.number, name, **fields) for name, fields in methods))
     assert ch.publish(exchange, "", "to all")
     assert [ch.depth(queue) for queue in queues] == [1] * 300
     with channel_error(404, "queue.bind"):
-        pipeline(ch, [("queue.bind", {"queue": queues[0], "exchange": names.exchange(), "nowait": True})])
+        pipeline(ch, [("queue.bind", {"queue": queues[0], "exchange": names.exchange(), "no_wait": True})])

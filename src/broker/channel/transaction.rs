@@ -17,7 +17,7 @@ use crate::message::Message;
 /// The memory that one transaction's messages may take.
 const TRANSACTION_MAX: usize = 512 << 20;
 /// How many messages a commit sends in one turn.
-const SLICE: usize = 256;
+const SLICE: usize = if cfg!(test) { 4 } else { 256 };
 
 #[derive(Default)]
 pub struct Transaction {

@@ -27,7 +27,7 @@ const SHARE: usize = 16 << 20;
 const SMALL_SHARE: usize = 256 << 10;
 const HEAVY: usize = 2 << 20;
 /// The steps of one slice of a queue's work.
-pub const SLICE: usize = 256;
+pub const SLICE: usize = if cfg!(test) { 8 } else { 256 };
 /// A queue without traffic for this long gives its histograms back.
 const METERED_FOR: Duration = Duration::from_secs(60);
 

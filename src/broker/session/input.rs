@@ -166,9 +166,11 @@ impl Session {
 
     /// A frame stays behind its channel's parked ones. Only settlements pass blocked publishes, to clear the alarm.
     fn must_queue_up(&self, frame: Frame<'_>) -> bool {
-        let is_settlement = [BasicAck::ID, BasicNack::ID, BasicReject::ID].contains(&method_of(frame));
-        let may_pass = is_settlement && self.channel(frame.channel).is_some_and(|channel| !channel.is_transactional());
-        self.parked.contains_key(&frame.channel) && !may_pass
+        self.parked.contains_key(&frame.channel) && !(is_settlement(frame) && self.lets_settlements_pass(frame.channel))
+    }
+
+    fn lets_settlements_pass(&self, number: u16) -> bool {
+        self.channel(number).is_some_and(|channel| !channel.is_waiting() && !channel.is_transactional())
     }
 
     fn read_parked(&mut self, number: u16, core: &mut Core) {
@@ -179,34 +181,14 @@ impl Session {
             self.parked_len -= len;
             self.channel_frame(frame, core);
             parked.consume(len, &mut core.buffers);
-        } else {
+        } else if !(self.lets_settlements_pass(number) && put_settlements_first(&mut parked, core)) {
             self.unparked.pop();
-            if frame.is_some_and(|frame| self.channel(number).is_some_and(|channel| channel.can_take(frame))) {
-                parked = self.let_settlements_pass(&parked, core);
-            }
         }
         if parked.is_empty() {
             self.parked.remove(&number);
         } else if let Some(place) = self.parked.get_mut(&number) {
             *place = parked;
         }
-    }
-
-    /// Handles the settlements behind a publish that has turned out to be blocked. Returns the other frames.
-    fn let_settlements_pass(&mut self, parked: &Backlog, core: &mut Core) -> Backlog {
-        let (mut bytes, mut kept) = (parked.bytes(), Backlog::default());
-        while self.phase <= Phase::Draining
-            && let Ok(Some(frame)) = Frame::parse(bytes, usize::MAX)
-        {
-            bytes = &bytes[frame.wire_len()..];
-            if self.must_queue_up(frame) {
-                frame.write(kept.tail(&mut core.buffers));
-            } else {
-                self.parked_len -= frame.wire_len();
-                self.channel_frame(frame, core);
-            }
-        }
-        kept
     }
 
     fn connection_frame(&mut self, frame: Frame<'_>, core: &mut Core) -> Result<(), Exception> {
@@ -301,6 +283,27 @@ impl Session {
         Context { link: &mut self.link, core }.send(number, ChannelOpenOk::default());
         Ok(())
     }
+}
+
+fn is_settlement(frame: Frame<'_>) -> bool {
+    [BasicAck::ID, BasicNack::ID, BasicReject::ID].contains(&method_of(frame))
+}
+
+/// Settlements that were parked while their channel waited must pass a blocked publish before any later one does.
+/// Returns whether there are any.
+#[cold]
+fn put_settlements_first(parked: &mut Backlog, core: &mut Core) -> bool {
+    let (mut settlements, mut others, mut rest) = (Backlog::default(), Vec::new(), parked.bytes());
+    while let Ok(Some(frame)) = Frame::parse(rest, usize::MAX) {
+        rest = &rest[frame.wire_len()..];
+        frame.write(if is_settlement(frame) { settlements.tail(&mut core.buffers) } else { &mut others });
+    }
+    let has_any = !settlements.is_empty();
+    if has_any {
+        settlements.tail(&mut core.buffers).append(&mut others);
+        *parked = settlements;
+    }
+    has_any
 }
 
 #[inline]

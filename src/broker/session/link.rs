@@ -13,7 +13,7 @@ use crate::collections::Key;
 use crate::time::Time;
 
 /// Consumers get no more credit while this much waits to be written.
-pub const OUTPUT_HIGH: usize = 512 << 10;
+pub const OUTPUT_HIGH: usize = if cfg!(test) { 512 } else { 512 << 10 };
 
 #[derive(Clone, Debug)]
 pub struct Peer {

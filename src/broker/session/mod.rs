@@ -25,7 +25,7 @@ use crate::time::Time;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Reading stops while this much is parked. Up to here, a blocked connection's acknowledgements get through.
-const PARKED_MAX: usize = 1 << 20;
+const PARKED_MAX: usize = if cfg!(test) { 2048 } else { 1 << 20 };
 /// Reading stops while the client leaves this much of our replies unread.
 const REPLIES_MAX: usize = 16 << 20;
 /// A blocked client that has died is noticed only by writing to it.
