@@ -11,6 +11,11 @@ use super::rings::Door;
 use super::system;
 use crate::store::{Batch, Store};
 
+/// Upkeep waits for this long a pause, because in a flow most of what it would move is about to be acknowledged.
+const PAUSE: Duration = Duration::from_millis(20);
+/// Upkeep is put off for no longer than this, and is tried again this often while it is stalled.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
 pub struct Storage {
     requests: Producer<Batch>,
     /// Each with how long it took, if anybody waited for its sync.
@@ -61,18 +66,28 @@ fn serve(
     mut results: Producer<(Batch, Option<Duration>)>,
     door: &Door,
 ) {
+    let (mut last_batch, mut last_upkeep) = (Instant::now(), Instant::now());
     loop {
         if let Ok(mut batch) = requests.pop() {
             let started = Instant::now();
             store.run(&mut batch);
-            let took = batch.sync.then(|| started.elapsed());
+            last_batch = Instant::now();
+            let took = batch.sync.then(|| last_batch - started);
             if results.push((batch, took)).is_ok() {
                 door.ring();
             }
         } else if requests.is_abandoned() {
             return store.close();
+        } else if let Some(wait) = time_until((last_batch + PAUSE).min(last_upkeep + UPKEEP_INTERVAL)) {
+            store.prepare();
+            thread::park_timeout(wait);
         } else if !store.maintain() {
-            thread::park();
+            last_upkeep = Instant::now();
+            if store.is_stalled() { thread::park_timeout(UPKEEP_INTERVAL) } else { thread::park() }
         }
     }
+}
+
+fn time_until(deadline: Instant) -> Option<Duration> {
+    deadline.checked_duration_since(Instant::now())
 }

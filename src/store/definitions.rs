@@ -1,10 +1,11 @@
 //! Definitions, and the few facts about past runs, in an embedded database.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
 
-use redb::{BackendError, Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{BackendError, Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 use super::error::{At, Error};
 use super::fs::{File, read_at_most};
@@ -12,6 +13,7 @@ use super::layout::Layout;
 
 const DEFINITIONS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("definitions");
 const RUNS: TableDefinition<&str, u64> = TableDefinition::new("runs");
+const LOG_ENDS: TableDefinition<(u64, u64), (u64, u64)> = TableDefinition::new("log ends");
 /// Definitions are read once, at the start, so the cache only serves writes.
 const CACHE_BYTES: usize = 1 << 20;
 const REWRITE_BYTES: usize = 64 << 10;
@@ -26,7 +28,12 @@ pub struct Epochs {
     pub current: u64,
     /// The latest one that ended without a clean stop, or zero.
     pub unclean: u64,
+    /// The logs of the epochs before this one are no longer needed.
+    pub settled: u64,
 }
+
+/// By epoch and store, the generation and the length of the last log file at a clean stop.
+pub type LogEnds = BTreeMap<(u64, u64), (u64, u64)>;
 
 pub struct Definitions {
     layout: Layout,
@@ -35,6 +42,8 @@ pub struct Definitions {
     database: Option<Database>,
     /// Earlier values of what a failed commit changed, since that commit may have reached the file all the same.
     undo: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    /// Counts the commits that changed definitions, in all epochs.
+    revision: u64,
 }
 
 impl Definitions {
@@ -47,11 +56,11 @@ impl Definitions {
         let path = Self::path(&layout);
         let file = layout.fs.create(&path).at(&path)?;
         let database = Some(open_database(file).map_err(|error| explain(error, &path))?);
-        Ok(Self { layout, path, database, undo: Vec::new() })
+        Ok(Self { layout, path, database, undo: Vec::new(), revision: 0 })
     }
 
     pub fn existing(layout: Layout) -> Self {
-        Self { path: Self::path(&layout), layout, database: None, undo: Vec::new() }
+        Self { path: Self::path(&layout), layout, database: None, undo: Vec::new(), revision: 0 }
     }
 
     pub fn all(&mut self) -> Result<Vec<Definition>, Error> {
@@ -61,29 +70,61 @@ impl Definitions {
         })
     }
 
-    pub fn begin_epoch(&mut self) -> Result<Epochs, Error> {
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// Whether the file may hold a commit that was refused.
+    pub fn needs_repair(&self) -> bool {
+        !self.undo.is_empty()
+    }
+
+    pub fn log_ends(&mut self) -> Result<LogEnds, Error> {
         self.with_database(|database, _| {
-            let transaction = database.begin_write()?;
+            let table = database.begin_read()?.open_table(LOG_ENDS)?;
+            table.iter()?.map(|row| Ok(row.map(|(key, value)| (key.value(), value.value()))?)).collect()
+        })
+    }
+
+    pub fn begin_epoch(&mut self) -> Result<Epochs, Error> {
+        let (epochs, revision) = self.with_database(|database, _| {
+            let transaction = begin_write(database)?;
             transaction.open_table(DEFINITIONS)?;
+            transaction.open_table(LOG_ENDS)?;
             let mut runs = transaction.open_table(RUNS)?;
             let get = |key| runs.get(key).map(|value| value.map_or(0, |value| value.value()));
-            let last = get("epoch")?;
-            let epochs =
-                Epochs { current: last + 1, unclean: if get("clean")? == last { get("unclean")? } else { last } };
+            let (last, revision) = (get("epoch")?, get("revision")?);
+            let unclean = if get("clean")? == last { get("unclean")? } else { last };
+            let epochs = Epochs { current: last + 1, unclean, settled: get("settled")? };
             runs.insert("epoch", epochs.current)?;
             runs.insert("unclean", epochs.unclean)?;
             drop(runs);
             transaction.commit()?;
-            Ok(epochs)
+            Ok((epochs, revision))
+        })?;
+        self.revision = revision;
+        Ok(epochs)
+    }
+
+    /// Records that the logs of the epochs before this one are about to be removed.
+    pub fn settle(&mut self, epoch: u64) -> Result<(), Error> {
+        self.with_database(|database, _| {
+            let transaction = begin_write(database)?;
+            transaction.open_table(RUNS)?.insert("settled", epoch)?;
+            transaction.open_table(LOG_ENDS)?.retain(|_, _| false)?;
+            Ok(transaction.commit()?)
         })
     }
 
-    /// Records that every store stopped cleanly.
-    pub fn end_epoch(&mut self, epoch: u64) -> Result<(), Error> {
+    /// Records that every store stopped cleanly, and where.
+    pub fn end_epoch(&mut self, epoch: u64, ends: &LogEnds) -> Result<(), Error> {
         self.repair()?;
         self.with_database(|database, _| {
-            let transaction = database.begin_write()?;
+            let transaction = begin_write(database)?;
             transaction.open_table(RUNS)?.insert("clean", epoch)?;
+            for (log, end) in ends {
+                transaction.open_table(LOG_ENDS)?.insert(log, end)?;
+            }
             Ok(transaction.commit()?)
         })
     }
@@ -91,8 +132,10 @@ impl Definitions {
     /// Commits all of the changes or none.
     pub fn change<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) -> Result<(), Error> {
         self.repair()?;
+        let revision = self.revision + 1;
         self.with_database(|database, undo| {
-            let transaction = database.begin_write()?;
+            let transaction = begin_write(database)?;
+            transaction.open_table(RUNS)?.insert("revision", revision)?;
             let mut table = transaction.open_table(DEFINITIONS)?;
             for (key, value) in changes {
                 undo.push((key.into(), set(&mut table, key, value)?));
@@ -101,7 +144,9 @@ impl Definitions {
             transaction.commit()?;
             *undo = Vec::new();
             Ok(())
-        })
+        })?;
+        self.revision = revision;
+        Ok(())
     }
 
     /// Takes back a commit that failed, if there is one.
@@ -110,7 +155,7 @@ impl Definitions {
             return Ok(());
         }
         self.with_database(|database, undo| {
-            let transaction = database.begin_write()?;
+            let transaction = begin_write(database)?;
             let mut table = transaction.open_table(DEFINITIONS)?;
             for (key, value) in undo.iter().rev() {
                 set(&mut table, key, value.as_deref())?;
@@ -149,6 +194,13 @@ impl Definitions {
         file.sync()?;
         open_database(file)
     }
+}
+
+/// After a commit in one phase, redb would take damage to it for a torn write, and fall back to the commit before.
+fn begin_write(database: &Database) -> Result<WriteTransaction, redb::Error> {
+    let mut transaction = database.begin_write()?;
+    transaction.set_two_phase_commit(true);
+    Ok(transaction)
 }
 
 /// Returns the value that the key had.

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::definitions::{Definition, Definitions, Epochs};
+use super::definitions::{Definition, Definitions, Epochs, LogEnds};
 use super::engine::{FULL, Store};
 use super::error::{At, Error};
 use super::fs::{FileSystem, discard, read_at_most};
@@ -60,7 +60,10 @@ impl Directory {
             layout,
             epochs,
             reserve,
+            revision: definitions.revision().into(),
+            needs_repair: AtomicBool::new(false),
             definitions: Mutex::new(definitions),
+            log_ends: Mutex::default(),
             inherited: Mutex::default(),
             running: AtomicUsize::new(0),
             _lock: lock,
@@ -74,7 +77,7 @@ impl Directory {
 
     /// Keys and values, sorted by key.
     pub fn definitions(&self) -> Result<Vec<Definition>, Error> {
-        self.0.definitions().all()
+        self.0.with_definitions(Definitions::all)
     }
 
     /// Gives each reactor its store and its queues. `homes` has the durable queues that exist, each with the
@@ -134,6 +137,8 @@ struct Inherited {
     files: VecDeque<LogName>,
     /// How many stores have yet to move out of them.
     needed_by: usize,
+    /// The next start would still look for them.
+    expected: bool,
 }
 
 pub(super) struct Shared {
@@ -141,6 +146,11 @@ pub(super) struct Shared {
     pub epochs: Epochs,
     pub reserve: Reserve,
     definitions: Mutex<Definitions>,
+    /// These two mirror the definitions, so that no batch waits for another store's commit.
+    revision: AtomicU64,
+    needs_repair: AtomicBool,
+    /// Those of the stores that have been closed.
+    log_ends: Mutex<LogEnds>,
     inherited: Mutex<Inherited>,
     /// How many stores have not been closed.
     running: AtomicUsize,
@@ -153,12 +163,30 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Shared {
-    pub fn definitions(&self) -> MutexGuard<'_, Definitions> {
-        lock(&self.definitions)
+    pub fn with_definitions<T>(&self, work: impl FnOnce(&mut Definitions) -> T) -> T {
+        let mut definitions = lock(&self.definitions);
+        let outcome = work(&mut definitions);
+        self.revision.store(definitions.revision(), Ordering::Release);
+        self.needs_repair.store(definitions.needs_repair(), Ordering::Release);
+        outcome
     }
 
-    pub fn inherit(&self, files: Vec<LogName>, stores: usize) {
-        *lock(&self.inherited) = Inherited { files: files.into(), needed_by: stores };
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Ordering::Acquire)
+    }
+
+    /// Takes back a refused commit of definitions, if one may still be in the file.
+    pub fn repair_definitions(&self) -> io::Result<()> {
+        if !self.needs_repair.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        Ok(self.with_definitions(Definitions::repair)?)
+    }
+
+    /// `some_are_missing` must not be reported again once the stores have moved out.
+    pub fn inherit(&self, files: Vec<LogName>, some_are_missing: bool, stores: usize) {
+        let expected = some_are_missing || !files.is_empty();
+        *lock(&self.inherited) = Inherited { files: files.into(), needed_by: stores, expected };
     }
 
     pub fn store_settled(&self) {
@@ -168,6 +196,10 @@ impl Shared {
     /// Removes the inherited files if no store needs them. Returns whether they are gone.
     pub fn remove_inherited(&self) -> io::Result<bool> {
         let mut inherited = lock(&self.inherited);
+        if inherited.needed_by == 0 && inherited.expected {
+            self.with_definitions(|definitions| definitions.settle(self.epochs.current))?;
+            inherited.expected = false;
+        }
         while let (0, Some(&name)) = (inherited.needed_by, inherited.files.front()) {
             discard(&*self.layout.fs, &self.layout.log(name))?;
             // They must vanish in order, or a message could outlive the record of its removal.
@@ -177,9 +209,10 @@ impl Shared {
         Ok(inherited.files.is_empty())
     }
 
-    pub fn store_closed(&self) {
+    pub fn store_closed(&self, log_end: Option<(LogName, u64)>) {
+        lock(&self.log_ends).extend(log_end.map(|(name, bytes)| ((name.epoch, name.store), (name.generation, bytes))));
         if self.running.fetch_sub(1, Ordering::AcqRel) == 1
-            && let Err(error) = self.definitions().end_epoch(self.epochs.current)
+            && let Err(error) = self.with_definitions(|it| it.end_epoch(self.epochs.current, &lock(&self.log_ends)))
         {
             tracing::error!("the next start will treat this stop as a crash: {error}");
         }

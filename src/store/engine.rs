@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::batch::{Batch, Op};
+use super::definitions::Definitions;
 use super::directory::Shared;
 use super::error::{Error, advice};
+use super::fs::lacks_descriptors;
 use super::ledger::{Backing, Ledger, PageKey};
 use super::log::Log;
 use super::paging::Pages;
@@ -43,6 +45,10 @@ pub struct Store {
     pub(super) queues: HashMap<QueueId, StoredQueue>,
     /// The entries that are being written again, with their new sizes.
     pub(super) moving: Vec<(QueueId, u64, u32)>,
+    /// Background work failed, or waits for disk space or for another store.
+    pub(super) stalled: bool,
+    /// A file could not be opened, perhaps for the descriptors that unsynced segments hold.
+    pub(super) lacks_descriptors: bool,
     last_report: Option<Instant>,
 }
 
@@ -56,6 +62,8 @@ impl Store {
             pages: Pages::default(),
             queues: HashMap::default(),
             moving: Vec::new(),
+            stalled: false,
+            lacks_descriptors: false,
             last_report: None,
             shared,
         }
@@ -67,14 +75,14 @@ impl Store {
         if let Err(fault) = self.define(&batch.ops) {
             batch.definitions_fault = Some(fault);
         }
-        let full = self.shared.reserve.is_spent();
+        let refusal = self.refusal();
         let (mut appended, mut written) = (false, 0);
         let mut previous = None;
         for op in &mut batch.ops {
             let before = previous.take();
             match op {
                 Op::Append { queue, entry } => {
-                    written += self.append(*queue, entry, before, full);
+                    written += self.append(*queue, entry, before, refusal.is_some());
                     (appended, previous) = (true, Some(&entry.message));
                 }
                 &mut Op::Return { queue, seq, returns, due } => {
@@ -89,18 +97,28 @@ impl Store {
                         batch.spill_fault = Some(fault);
                     }
                 }
-                &mut Op::Load { queue, first_seq } => batch.loaded.extend(self.load(queue, first_seq)),
+                &mut Op::Load { queue, first_seq } => match self.load(queue, first_seq) {
+                    Ok(loaded) => batch.loaded.extend(loaded),
+                    Err(error) => {
+                        self.lacks_descriptors |= lacks_descriptors(&error);
+                        self.report(format!("cannot read a segment, so its queue waits ({error}): {}", advice(&error)));
+                        batch.unloaded.push((queue, first_seq));
+                    }
+                },
                 &mut Op::DropPage { queue, first_seq } => self.drop_page(queue, first_seq),
                 &mut Op::DropQueue { queue } => self.drop_queue(queue, &mut batch.released),
                 Op::Define { .. } => {}
             }
         }
+        if appended {
+            self.log.note_revision(self.shared.revision());
+        }
         let sync = batch.sync || appended || self.log.unsynced_bytes() > self.shared.layout.sizes.step_bytes;
         if let Err(error) = self.flush(sync) {
             batch.log_fault = Some(self.fault("the log", &error));
         }
-        if appended && full {
-            batch.log_fault = Some(FULL.into());
+        if appended && refusal.is_some() {
+            batch.log_fault = refusal;
         }
         self.keep_pace(written);
     }
@@ -113,8 +131,17 @@ impl Store {
         }
         self.keep_pace(0);
         match self.log.close() {
-            Ok(()) => self.shared.store_closed(),
+            Ok(end) => self.shared.store_closed(end),
             Err(error) => drop(self.fault("the log", &error)),
+        }
+    }
+
+    /// Why no message can be confirmed now.
+    fn refusal(&mut self) -> Option<String> {
+        // A delete that was refused could still take effect at the next start, and its queue's messages with it.
+        match self.shared.repair_definitions() {
+            Err(error) => Some(self.fault("the definitions", &error)),
+            Ok(()) => self.shared.reserve.is_spent().then(|| FULL.into()),
         }
     }
 
@@ -130,6 +157,7 @@ impl Store {
     /// Reports a failure to write, and returns the text for the client.
     pub(super) fn fault(&mut self, what: &str, error: &io::Error) -> String {
         self.shared.reserve.spend_on(error);
+        self.lacks_descriptors |= lacks_descriptors(error);
         self.report(format!("cannot write {what} ({error}): {}", advice(error)))
     }
 
@@ -154,18 +182,14 @@ impl Store {
         if shared.reserve.is_spent() && !deletes {
             return Err(FULL.into());
         }
-        let mut definitions = shared.definitions();
-        let mut outcome = definitions.change(changes.clone());
+        let commit = |definitions: &mut Definitions| definitions.change(changes.clone());
+        let mut outcome = shared.with_definitions(commit);
         if outcome.as_ref().is_err_and(|error| shared.reserve.spend_for(error)) && deletes {
-            outcome = definitions.change(changes);
+            outcome = shared.with_definitions(commit);
         }
-        outcome.map_err(|error| {
-            // If this fails too, the next change or a clean stop tries again.
-            let _ = definitions.repair();
-            match error {
-                Error::Io { cause, .. } => self.fault("the definitions", &cause),
-                other => self.report(other.to_string()),
-            }
+        outcome.map_err(|error| match error {
+            Error::Io { cause, .. } => self.fault("the definitions", &cause),
+            other => self.report(other.to_string()),
         })
     }
 

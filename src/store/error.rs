@@ -21,9 +21,19 @@ pub enum Error {
     Io { path: PathBuf, cause: io::Error },
 }
 
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io { cause, .. } => cause,
+            other => Self::other(other),
+        }
+    }
+}
+
 pub(super) fn advice(error: &io::Error) -> &'static str {
     match error.kind() {
         _ if super::fs::is_full(error) => "free some disk space",
+        _ if super::fs::lacks_descriptors(error) => "raise the limit on open files, or close some connections",
         io::ErrorKind::PermissionDenied
         | io::ErrorKind::ReadOnlyFilesystem
         | io::ErrorKind::NotADirectory

@@ -115,6 +115,9 @@ struct State {
     capacity: u64,
     faults: Vec<(Call, String, u32)>,
     ignored: Option<(Call, String)>,
+    /// Each open file holds a clone.
+    descriptors: Arc<()>,
+    descriptors_max: usize,
     syncs: u64,
     written: u64,
 }
@@ -139,6 +142,13 @@ impl State {
             *left -= 1;
             Err(io::Error::from_raw_os_error(libc::EIO))
         })
+    }
+
+    fn descriptor(&self) -> io::Result<Arc<()>> {
+        if Arc::strong_count(&self.descriptors) > self.descriptors_max {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        Ok(Arc::clone(&self.descriptors))
     }
 
     fn ignores(&self, call: Call, path: &Path) -> bool {
@@ -192,6 +202,8 @@ impl FakeDisk {
             capacity: u64::MAX,
             faults: Vec::new(),
             ignored: None,
+            descriptors: Arc::default(),
+            descriptors_max: usize::MAX,
             syncs: 0,
             written: 0,
         })))
@@ -261,6 +273,11 @@ impl FakeDisk {
         state.capacity = state.used("").saturating_add(bytes);
     }
 
+    /// Lets no more than this many files and directories be open at once.
+    pub fn limit_descriptors(&self, count: usize) {
+        self.state().descriptors_max = count;
+    }
+
     /// The size of the files whose paths contain `part`.
     pub fn used_bytes(&self, part: &str) -> u64 {
         self.state().used(part)
@@ -280,8 +297,9 @@ impl FakeDisk {
         self.state().written
     }
 
-    fn handle(&self, state: &State, path: &Path, inode: u64) -> Box<dyn File> {
-        Box::new(Handle { disk: self.clone(), life: state.life, path: path.into(), inode })
+    fn handle(&self, state: &State, path: &Path, inode: u64) -> io::Result<Box<dyn File>> {
+        let _descriptor = state.descriptor()?;
+        Ok(Box::new(Handle { disk: self.clone(), life: state.life, path: path.into(), inode, _descriptor }))
     }
 
     fn naming(&self, path: &Path) -> io::Result<MutexGuard<'_, State>> {
@@ -305,6 +323,7 @@ impl FileSystem for FakeDisk {
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let state = &mut *self.state();
         state.admit(Call::SyncDir, dir)?;
+        state.descriptor()?;
         if !state.ignores(Call::SyncDir, dir) {
             state.unsynced_names.extract_if(.., |it| it.dir == dir).for_each(|it| it.apply(&mut state.saved_names));
         }
@@ -313,11 +332,12 @@ impl FileSystem for FakeDisk {
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
         let state = self.naming(path)?;
-        Ok(self.handle(&state, path, state.find(path)?))
+        self.handle(&state, path, state.find(path)?)
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
         let mut state = self.naming(path)?;
+        state.descriptor()?;
         let id = state.find(path).unwrap_or_else(|_| {
             state.next_inode += 1;
             let id = state.next_inode;
@@ -325,7 +345,7 @@ impl FileSystem for FakeDisk {
             id
         });
         state.inode(id).edit(Edit::Resize(0));
-        Ok(self.handle(&state, path, id))
+        self.handle(&state, path, id)
     }
 
     fn lock(&self, path: &Path) -> io::Result<Box<dyn Send + Sync>> {
@@ -379,6 +399,7 @@ struct Handle {
     life: u64,
     path: PathBuf,
     inode: u64,
+    _descriptor: Arc<()>,
 }
 
 impl Handle {

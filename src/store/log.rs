@@ -43,6 +43,12 @@ pub struct Log {
     generation: u64,
     /// The oldest generation whose file was named or removed since the directory was synced.
     renamed: Option<u64>,
+    /// The last generation that a record has given leave to vanish.
+    retired: u64,
+    /// The last revision of the definitions that was noted, and in which generation.
+    noted: (u64, u64),
+    /// The size of what the last sync made safe.
+    last_sync_bytes: u64,
 }
 
 impl Log {
@@ -62,6 +68,9 @@ impl Log {
             newest: LogName { epoch, store: store as u64, generation: 0, salt: 0, used: false },
             generation: 1,
             renamed: None,
+            retired: 0,
+            noted: (0, 0),
+            last_sync_bytes: 0,
         }
     }
 
@@ -76,6 +85,24 @@ impl Log {
 
     pub fn unsynced_bytes(&self) -> u64 {
         (self.records.size() - MARK_BYTES) as u64
+    }
+
+    /// Lets the next start notice if the definitions have fallen behind the log.
+    pub fn note_revision(&mut self, revision: u64) {
+        if revision > 0 && self.noted != (revision, self.generation) {
+            self.records.revision(revision);
+            self.noted = (revision, self.generation);
+        }
+    }
+
+    pub fn retired(&self) -> u64 {
+        self.retired
+    }
+
+    /// Once this is synced, the next start will not miss the files up to `generation`.
+    pub fn retire(&mut self, generation: u64) {
+        self.records.retire(generation);
+        self.retired = generation;
     }
 
     /// Hands the records to the operating system, so that they outlive the process but not the power.
@@ -105,6 +132,7 @@ impl Log {
                 self.renamed = Some(self.renamed.map_or(used.generation, |oldest| oldest.min(used.generation)));
             }
         }
+        self.last_sync_bytes = self.written as u64;
         self.records.clear();
         self.records.set_mark(Mark::default());
         self.written = 0;
@@ -117,10 +145,12 @@ impl Log {
         Ok(())
     }
 
-    /// Makes the last mark safe as well.
-    pub fn close(&mut self) -> io::Result<()> {
+    /// Makes the last mark safe as well. Returns the last file that has records, and how far they go.
+    pub fn close(&mut self) -> io::Result<Option<(LogName, u64)>> {
         self.sync()?;
-        self.sync_file()
+        self.sync_file()?;
+        let active = self.active.as_ref().map(|active| (active.name, active.synced));
+        Ok(active.filter(|(_, bytes)| *bytes > 0).or(self.sealed.back().copied()))
     }
 
     fn sync_file(&mut self) -> io::Result<()> {
@@ -205,7 +235,8 @@ impl Log {
         Ok(())
     }
 
-    /// Lets go of the oldest sealed file. Whatever was live in it must be safe elsewhere.
+    /// Lets go of the oldest sealed file. Whatever was live in it must be safe elsewhere, and so must
+    /// the record of [`Log::retire`].
     pub fn release_oldest(&mut self) -> io::Result<()> {
         let Some(&(name, bytes)) = self.sealed.front() else { return Ok(()) };
         // Files must vanish in order, or a message could outlive the record of its removal.
@@ -224,13 +255,16 @@ impl Log {
         Ok(())
     }
 
-    /// Writes zeros ahead of the records when little room is left there. Returns whether it did.
-    pub fn prewrite(&mut self) -> io::Result<bool> {
+    /// Writes zeros ahead of the records when little room is left there.
+    pub fn prewrite(&mut self) -> io::Result<()> {
         let sizes = self.layout.sizes;
-        let Some(active) = self.active.as_mut().filter(|active| !active.failed) else { return Ok(false) };
+        let Some(active) = self.active.as_mut().filter(|active| !active.failed) else { return Ok(()) };
         let used = active.synced + self.written as u64;
-        if active.prewritten >= sizes.file_bytes.min(used + sizes.step_bytes / 2) {
-            return Ok(false);
+        // Large batches lose more to the second write of every byte than they gain at their syncs.
+        if self.last_sync_bytes > sizes.step_bytes / 8
+            || active.prewritten >= sizes.file_bytes.min(used + sizes.step_bytes / 2)
+        {
+            return Ok(());
         }
         let end = active.prewritten + sizes.step_bytes;
         while active.prewritten < end {
@@ -238,6 +272,6 @@ impl Log {
             active.file.write(active.prewritten, &ZEROS[..count as usize])?;
             active.prewritten += count;
         }
-        self.sync_file().map(|()| true)
+        self.sync_file()
     }
 }

@@ -1,18 +1,22 @@
 //! The life of a page: spilled, committed, loaded, and forgotten when its last entry goes.
 //!
-//! A spill does not wait for the disk. The entries' earlier records go on backing them, until many pages are
-//! committed together: their segments are synced, and then the log names them.
+//! A spill does not wait for the disk. The entries' earlier records go on backing them, until all the pages of a
+//! segment are committed together: it is synced, and then the log names them.
 
 use std::io;
 
 use foldhash::HashMap;
 
 use super::batch::Loaded;
-use super::engine::{FULL, Live, Store};
+use super::engine::{FULL, Live, Store, StoredQueue};
+use super::layout::SegmentName;
 use super::ledger::{Backing, PageKey};
 use super::record::{PAGE_BYTES, Place, StoredPage, entry_bytes};
 use crate::queue::{Entry, Page, QueueId};
 use crate::time::Time;
+
+/// Each takes a sync, for which the next batch waits.
+pub const SEGMENTS_PER_COMMIT: usize = 4;
 
 pub(super) enum State {
     /// Only the process knows of it. These are the numbers of its durable entries, and what backs them.
@@ -96,20 +100,44 @@ impl Store {
         Ok(())
     }
 
-    /// Lets the pages that have been written take over from the records of their entries.
+    /// Commits every page, and closes every segment.
     pub(super) fn commit_pages(&mut self) -> io::Result<()> {
-        if self.pages.uncommitted.is_empty() {
-            return Ok(());
+        self.commit_segments(|_| true)
+    }
+
+    /// Commits the segments of the first few pages that depend on `generation` or an older one.
+    /// Returns whether there were any.
+    pub(super) fn commit_oldest(&mut self, generation: u64) -> io::Result<bool> {
+        let mut names = Vec::new();
+        let keys = self.pages.uncommitted.iter().filter(|(_, oldest)| *oldest <= generation);
+        for page in keys.filter_map(|(key, _)| self.pages.all.get(key)) {
+            if !names.contains(&page.stored.place.segment) {
+                names.push(page.stored.place.segment);
+            }
+            if names.len() == SEGMENTS_PER_COMMIT {
+                break;
+            }
         }
-        let pages = self.pages.uncommitted.iter().filter_map(|(key, _)| self.pages.all.get(key));
-        self.segments.sync(pages.map(|page| (page.stored.place, page.stored.bytes)))?;
-        self.pages.uncommitted_bytes = 0;
+        if names.is_empty() {
+            return Ok(false);
+        }
+        self.commit_segments(|name| names.contains(&name)).map(|()| true)
+    }
+
+    /// Lets the pages that have been written to the chosen segments take over from the records of their entries.
+    pub(super) fn commit_segments(&mut self, is_chosen: impl Fn(SegmentName) -> bool) -> io::Result<()> {
+        let Pages { all, uncommitted, .. } = &mut self.pages;
+        let chosen = |key: &PageKey| all.get(key).map(|page| page.stored).filter(|it| is_chosen(it.place.segment));
+        let pages = uncommitted.iter().filter_map(|(key, _)| chosen(key));
+        self.segments.sync(&is_chosen, pages.map(|page| (page.place, page.bytes)))?;
+        let keys: Vec<_> = uncommitted.extract_if(.., |(key, _)| chosen(key).is_some()).collect();
         let generation = self.log.generation();
-        for (key, _) in std::mem::take(&mut self.pages.uncommitted) {
+        for (key, _) in keys {
             let Some(page) = self.pages.all.get_mut(&key) else { continue };
             let State::Written(backings) = std::mem::replace(&mut page.state, State::Committed { generation }) else {
                 continue;
             };
+            self.pages.uncommitted_bytes -= page.stored.bytes;
             self.log.records.page(&page.stored, backings.iter().map(|(seq, _)| *seq));
             self.segments.update(page.stored.place.segment, |segment| segment.logged = true);
             self.ledger.charge(generation, PAGE_BYTES);
@@ -119,23 +147,15 @@ impl Store {
         self.log.write()
     }
 
-    pub(super) fn load(&mut self, queue: QueueId, first_seq: u64) -> Option<Loaded> {
-        let key = self.queues.get_mut(&queue)?.pages.remove(&first_seq)?;
-        let page = self.pages.all.get(&key)?;
+    /// A page that cannot be read stays as it is. Only a bad checksum loses entries.
+    pub(super) fn load(&mut self, queue: QueueId, first_seq: u64) -> io::Result<Option<Loaded>> {
+        let Some(StoredQueue { pages, .. }) = self.queues.get_mut(&queue) else { return Ok(None) };
+        let Some((&key, page)) = pages.get(&first_seq).and_then(|key| self.pages.all.get_key_value(key)) else {
+            return Ok(None);
+        };
         let (stored, committed) = (page.stored, matches!(page.state, State::Committed { .. }));
-        let mut loaded = Loaded { queue, first_seq, entries: Vec::new() };
-        match self.segments.read(stored.place, stored.bytes) {
-            Ok(entries) => loaded.entries = entries,
-            Err(error) => {
-                tracing::error!(
-                    "cannot read {:?} ({error}); its persistent messages stay stored: check the disk, then restart",
-                    self.shared.layout.segment(stored.place.segment)
-                );
-                if committed {
-                    return Some(loaded);
-                }
-            }
-        }
+        let mut loaded = Loaded { queue, first_seq, entries: self.segments.read(stored.place, stored.bytes)? };
+        pages.remove(&first_seq);
         if committed {
             loaded.entries.iter_mut().for_each(|entry| entry.redelivered |= stored.redelivered);
             self.log.records.open_page(stored.place);
@@ -143,7 +163,7 @@ impl Store {
         } else {
             self.take_back(key, &loaded.entries);
         }
-        Some(loaded)
+        Ok(Some(loaded))
     }
 
     /// Makes the durable entries of a committed page live.
@@ -172,18 +192,18 @@ impl Store {
     /// Undoes a spill that was never committed.
     fn take_back(&mut self, key: PageKey, entries: &[Entry]) {
         let Some(Spilled { stored, state: State::Written(backings) }) = self.pages.all.remove(&key) else { return };
-        let mut lost = 0;
+        let queue = stored.place.segment.queue;
         let mut entries = entries.iter().peekable();
         for (seq, backing) in backings {
             while entries.next_if(|entry| entry.seq < seq).is_some() {}
             match entries.next_if(|entry| entry.seq == seq) {
-                Some(entry) => self.insert(stored.place.segment.queue, Live { entry: entry.clone(), backing }),
-                // Its backing is never released, which keeps its record for the next start.
-                None => lost += 1,
+                Some(entry) => self.insert(queue, Live { entry: entry.clone(), backing }),
+                // Its queue has lost it, so no purge or acknowledgement would ever reach its record.
+                None => {
+                    self.log.records.remove(queue, seq);
+                    self.release(backing);
+                }
             }
-        }
-        if lost > 0 {
-            tracing::error!("{lost} unreadable messages are intact in the log, which grows until then: restart soon");
         }
         self.pages.cancel_commit(key, stored.bytes);
         self.segments.update(stored.place.segment, |segment| segment.waiting -= 1);

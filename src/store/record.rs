@@ -24,6 +24,8 @@ const PAGE: u8 = 5;
 const OPEN_PAGE: u8 = 6;
 const DROP_PAGE: u8 = 7;
 const DROP_QUEUE: u8 = 8;
+const RETIRE: u8 = 9;
+const REVISION: u8 = 10;
 
 const REDELIVERED: u8 = 1;
 const DURABLE: u8 = 2;
@@ -76,6 +78,8 @@ pub enum Record<'a> {
     OpenPage(Place),
     DropPage(Place),
     DropQueue(QueueId),
+    Retire { generation: u64 },
+    Revision(u64),
 }
 
 /// A message's entries, in one queue or several.
@@ -154,6 +158,8 @@ fn decode_fields(kind: u8, mut fields: Reader<'_>) -> Result<Option<Record<'_>>,
         OPEN_PAGE => Record::OpenPage(decode_place(f)?),
         DROP_PAGE => Record::DropPage(decode_place(f)?),
         DROP_QUEUE => Record::DropQueue(QueueId(f.u64()?)),
+        RETIRE => Record::Retire { generation: f.u64()? },
+        REVISION => Record::Revision(f.u64()?),
         _ => return Ok(None),
     };
     Ok(Some(record))
@@ -320,6 +326,16 @@ impl Records {
 
     pub fn drop_queue(&mut self, queue: QueueId) {
         self.put(DROP_QUEUE, |bytes| bytes.put_u64(queue.0));
+    }
+
+    /// The store's files up to this generation may vanish.
+    pub fn retire(&mut self, generation: u64) {
+        self.put(RETIRE, |bytes| bytes.put_u64(generation));
+    }
+
+    /// The definitions have been safe at this revision.
+    pub fn revision(&mut self, revision: u64) {
+        self.put(REVISION, |bytes| bytes.put_u64(revision));
     }
 }
 

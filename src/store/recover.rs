@@ -36,12 +36,13 @@ pub(super) fn recover(
     homes: &BTreeMap<QueueId, usize>,
 ) -> Result<Vec<(Store, Vec<RecoveredQueue>)>, Error> {
     let layout = &shared.layout;
-    let mut replay = Replay::read(layout, shared.epochs, homes.keys().copied())?;
+    let mut replay = Replay::read(&shared, homes.keys().copied())?;
     let sizes = check_segments(layout, &mut replay)?;
-    for path in replay.empty_files.iter().map(|name| layout.log(*name)) {
-        discard(&*layout.fs, &path).at(&path)?;
+    // The newest go first, or a crash could leave a spare behind a gap.
+    for path in replay.empty_files.iter().rev().map(|name| layout.log(*name)) {
+        discard(&*layout.fs, &path).and_then(|()| layout.fs.sync_dir(&layout.logs())).at(&path)?;
     }
-    shared.inherit(replay.files, reactors);
+    shared.inherit(replay.files, replay.damaged, reactors);
 
     let mut stores: Vec<_> = (0..reactors).map(|index| (Store::new(Arc::clone(&shared), index), Vec::new())).collect();
     let mut logged = Vec::new();

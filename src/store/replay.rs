@@ -1,8 +1,10 @@
 //! Reads the logs of earlier runs, and works out what each queue holds.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use super::definitions::Epochs;
+use super::definitions::Definitions;
+use super::directory::Shared;
 use super::error::{At, Error};
 use super::fs::read_at_most;
 use super::layout::{Layout, LogName};
@@ -44,6 +46,7 @@ impl ReplayedQueue {
     }
 }
 
+#[derive(Default)]
 pub struct Replay {
     pub queues: BTreeMap<QueueId, ReplayedQueue>,
     /// The files that had records, in order.
@@ -51,13 +54,18 @@ pub struct Replay {
     pub empty_files: Vec<LogName>,
     pub damaged: bool,
     position: u64,
+    /// The latest revision of the definitions that the logs know of.
+    revision: u64,
+    /// The last generation that the log being read has retired.
+    retired: u64,
 }
 
 impl Replay {
     /// Records of any but the given queues are passed over.
-    pub fn read(layout: &Layout, epochs: Epochs, queues: impl Iterator<Item = QueueId>) -> Result<Self, Error> {
+    pub fn read(shared: &Shared, queues: impl Iterator<Item = QueueId>) -> Result<Self, Error> {
+        let layout = &shared.layout;
         let queues = queues.map(|id| (id, ReplayedQueue::default())).collect();
-        let mut replay = Self { queues, files: Vec::new(), empty_files: Vec::new(), damaged: false, position: 0 };
+        let mut replay = Self { queues, ..Self::default() };
         let dir = layout.logs();
         let mut names: Vec<_> = layout.fs.list(&dir).at(&dir)?.iter().filter_map(|it| LogName::parse(it)).collect();
         names.sort();
@@ -65,40 +73,71 @@ impl Replay {
         if !names.is_empty() {
             layout.fs.sync_dir(&dir).at(&dir)?;
         }
+        let mut ends = shared.with_definitions(Definitions::log_ends)?;
+        for log in names.chunk_by(|a, b| (a.epoch, a.store) == (b.epoch, b.store)) {
+            replay.read_log(shared, log, ends.remove(&(log[0].epoch, log[0].store)))?;
+        }
+        for (epoch, store) in ends.into_keys() {
+            replay.miss(layout, format_args!("every file of {epoch:08x}-{store:04x}"));
+        }
+        if replay.revision > shared.revision() {
+            let cause = "it lacks changes that the log has seen".into();
+            return Err(Error::Damaged { path: Definitions::path(layout), cause });
+        }
+        Ok(replay)
+    }
+
+    /// Reads one store's files of one epoch. `end` is their last generation and its length, if it stopped cleanly.
+    fn read_log(&mut self, shared: &Shared, names: &[LogName], end: Option<(u64, u64)>) -> Result<(), Error> {
+        let (layout, epochs) = (&shared.layout, shared.epochs);
         let mut bytes = Vec::new();
         let mut before: Option<(LogName, usize)> = None;
-        for name in names {
+        self.retired = 0;
+        for &name in names {
             let path = layout.log(name);
             if name.epoch >= epochs.current {
                 let cause = format!("it is older than {path:?}");
-                return Err(Error::Damaged { path: super::definitions::Definitions::path(layout), cause });
+                return Err(Error::Damaged { path: Definitions::path(layout), cause });
             }
             let file = layout.fs.open(&path).at(&path)?;
             file.sync().and_then(|()| read_at_most(&*file, 0, u64::MAX, &mut bytes)).at(&path)?;
             let scan = Scan::new(&bytes, name);
             if let Some((earlier, end)) = before.replace((name, scan.end()))
-                && (earlier.epoch, earlier.store) == (name.epoch, name.store)
                 && scan.end() > 0
             {
                 if earlier.generation + 1 < name.generation {
-                    tracing::error!(
-                        "the log file before {path:?} is missing, so messages may be missing or come again"
-                    );
-                    replay.damaged = true;
+                    self.miss(layout, format_args!("the file before {path:?}"));
                 } else if (end as u64) < scan.synced_before {
-                    replay.keep(layout, earlier, end)?;
+                    self.keep(layout, earlier, end)?;
                 }
             }
-            if let Some(offset) = scan.damage().or((name.used && scan.end() == 0).then_some(0)) {
-                replay.keep(layout, name, offset)?;
+            let is_short = end.is_some_and(|(last, length)| last == name.generation && (scan.end() as u64) < length);
+            if let Some(offset) = scan.damage().or((is_short || name.used && scan.end() == 0).then_some(scan.end())) {
+                self.keep(layout, name, offset)?;
             }
             for record in scan.records(&bytes) {
                 let record = record::decode(record).ok_or_else(|| Error::FutureFormat(path.clone()))?;
-                replay.apply(record, name.epoch <= epochs.unclean);
+                self.apply(record, name.epoch <= epochs.unclean);
             }
-            if scan.end() == 0 { &mut replay.empty_files } else { &mut replay.files }.push(name);
+            if scan.end() == 0 { &mut self.empty_files } else { &mut self.files }.push(name);
         }
-        Ok(replay)
+        let first = names[0];
+        if first.epoch >= epochs.settled && first.generation > self.retired.saturating_add(1) {
+            self.miss(layout, format_args!("the file before {:?}", layout.log(first)));
+        }
+        if let Some((last, _)) = end.filter(|(last, _)| names.iter().all(|name| name.generation != *last)) {
+            self.miss(layout, format_args!("the file {:08x}-{:04x}-{last:08x}", first.epoch, first.store));
+        }
+        Ok(())
+    }
+
+    fn miss(&mut self, layout: &Layout, what: fmt::Arguments<'_>) {
+        tracing::error!(
+            "{:?} has lost {what}, so messages may be missing or come again; the rest was recovered, \
+             and segments that it may have named are kept in damaged/: only a backup has the file",
+            layout.logs()
+        );
+        self.damaged = true;
     }
 
     fn keep(&mut self, layout: &Layout, name: LogName, offset: usize) -> Result<(), Error> {
@@ -116,6 +155,8 @@ impl Replay {
     fn apply(&mut self, record: Record<'_>, unclean: bool) -> Option<()> {
         match record {
             Record::Mark(_) => {}
+            Record::Retire { generation } => self.retired = generation,
+            Record::Revision(revision) => self.revision = revision.max(self.revision),
             Record::Message(copies) => {
                 self.position += 1;
                 for (id, mut entry) in copies {

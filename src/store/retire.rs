@@ -4,7 +4,7 @@ use std::io;
 
 use super::engine::Store;
 use super::ledger::{INHERITED, PageKey};
-use super::paging::{Spilled, State};
+use super::paging::{SEGMENTS_PER_COMMIT, Spilled, State};
 use super::record::PAGE_BYTES;
 use crate::message::Message;
 
@@ -13,6 +13,8 @@ use crate::message::Message;
 const SLACK_FILES: u64 = 4;
 /// Spilled pages are committed once they fill this many files. After a crash the others come back into memory.
 const UNCOMMITTED_FILES: u64 = 2;
+/// The same when they are spread over many segments, so that each sync still has a good deal to do.
+const UNCOMMITTED_FILES_MAX: u64 = 6;
 /// Each of them holds a file descriptor.
 const UNSYNCED_SEGMENTS_MAX: usize = 256;
 
@@ -20,18 +22,50 @@ impl Store {
     /// Does one bounded step of background work. Returns whether to call it again before the next batch.
     pub fn maintain(&mut self) -> bool {
         self.shared.reserve.restore();
+        self.stalled = false;
+        if let Err(error) = self.shared.repair_definitions() {
+            self.stall("the definitions", &error);
+        }
         self.idle_step().unwrap_or_else(|error| {
-            self.fault("the log or a segment", &error);
+            self.stall("the log or a segment", &error);
             false
         })
     }
 
+    /// Whether the last [`Store::maintain`] left work that a later one may get done, even if no batch comes.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled
+    }
+
+    /// Makes the next small syncs quick. It is for the moment between two batches.
+    pub fn prepare(&mut self) {
+        if !self.shared.reserve.is_spent()
+            && let Err(error) = self.log.prewrite()
+        {
+            self.fault("the log", &error);
+        }
+    }
+
+    fn stall(&mut self, what: &str, error: &io::Error) {
+        self.stalled = true;
+        self.fault(what, error);
+    }
+
     fn idle_step(&mut self) -> io::Result<bool> {
+        self.free_descriptors()?;
         self.log.write()?;
-        Ok(self.remove_segment()?
-            || self.retire(0)?
-            || self.empty_sparse_segment()?
-            || (!self.shared.reserve.is_spent() && self.log.prewrite()?))
+        Ok(self.remove_segment()? || self.retire(0)? || self.empty_sparse_segment()?)
+    }
+
+    fn free_descriptors(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.lacks_descriptors) {
+            return self.commit_pages();
+        }
+        while self.segments.unsynced().len() > UNSYNCED_SEGMENTS_MAX {
+            let names: Vec<_> = self.segments.unsynced().take(SEGMENTS_PER_COMMIT).collect();
+            self.commit_segments(|name| names.contains(&name))?;
+        }
+        Ok(())
     }
 
     /// The work that cannot wait for an idle moment, in proportion to the `written` bytes of the last batch.
@@ -43,16 +77,15 @@ impl Store {
 
     fn busy_steps(&mut self, written: u64) -> io::Result<()> {
         let sizes = self.shared.layout.sizes;
+        self.free_descriptors()?;
         for _ in 0..2 + 2 * written / sizes.step_bytes {
             if !(self.remove_segment()? | self.retire(SLACK_FILES * sizes.file_bytes)?) {
                 break;
             }
         }
-        if self.pages.uncommitted_bytes > UNCOMMITTED_FILES * sizes.file_bytes
-            || self.segments.unsynced_files() > UNSYNCED_SEGMENTS_MAX
-        {
-            self.commit_pages()?;
-        }
+        let spread = self.segments.unsynced().len() as u64 * sizes.step_bytes;
+        let limit = spread.clamp(UNCOMMITTED_FILES * sizes.file_bytes, UNCOMMITTED_FILES_MAX * sizes.file_bytes);
+        while self.pages.uncommitted_bytes > limit && self.commit_oldest(u64::MAX)? {}
         Ok(())
     }
 
@@ -79,11 +112,24 @@ impl Store {
     fn retire(&mut self, slack: u64) -> io::Result<bool> {
         let (oldest, newest) = (self.ledger.oldest(), self.log.generation());
         // The store's own files say what became of the inherited records, so they must outlast them.
-        if oldest != INHERITED && !self.shared.remove_inherited()? || oldest == newest {
+        if oldest != INHERITED && !self.shared.remove_inherited()? {
+            self.stalled |= oldest != newest;
+            return Ok(false);
+        }
+        if oldest == newest {
             return Ok(false);
         }
         let live_bytes = self.ledger.generation(oldest).live_bytes;
         if live_bytes == 0 {
+            if oldest > self.log.retired() {
+                let dead = (oldest..newest).take_while(|it| self.ledger.generation(*it).live_bytes == 0);
+                self.log.retire(dead.last().unwrap_or(oldest));
+                self.log.note_revision(self.shared.revision());
+                // Under load the next batch's sync serves for this record too.
+                if slack > 0 {
+                    return Ok(false);
+                }
+            }
             self.log.sync()?;
             match oldest {
                 INHERITED => self.shared.store_settled(),
@@ -93,13 +139,14 @@ impl Store {
             return Ok(true);
         }
         let wasteful = self.log.sealed_bytes() > 2 * self.ledger.live_bytes_before(newest) + slack;
-        if !(wasteful || oldest == INHERITED) || !self.shared.reserve.allows_moving(live_bytes) {
+        if !(wasteful || oldest == INHERITED) {
             return Ok(false);
         }
-        if self.pages.uncommitted.iter().any(|(_, generation)| *generation == oldest) {
-            return self.commit_pages().map(|()| true);
+        if !self.shared.reserve.allows_moving(live_bytes) {
+            self.stalled = true;
+            return Ok(false);
         }
-        Ok(self.move_pages(oldest)? || self.move_entries(oldest)?)
+        Ok(self.commit_oldest(oldest)? || self.move_pages(oldest)? || self.move_entries(oldest)?)
     }
 
     /// Names the pages of the oldest file again. Those that are open go by way of their entries.

@@ -38,6 +38,8 @@ pub struct Segments {
     tails: HashMap<(QueueId, u8), SegmentName>,
     /// Files with durable entries that await a sync. They stay open, so that no write error goes unseen.
     unsynced: HashMap<SegmentName, Unsynced>,
+    /// A file was made since the directory was synced.
+    created: bool,
     sparse: HashSet<SegmentName>,
     /// Empty segments, to be removed once the log is synced.
     doomed: Vec<SegmentName>,
@@ -59,6 +61,7 @@ impl Segments {
             all: HashMap::default(),
             tails: HashMap::default(),
             unsynced: HashMap::default(),
+            created: false,
             sparse: HashSet::default(),
             doomed: Vec::new(),
             records: Records::default(),
@@ -156,6 +159,7 @@ impl Segments {
             return unsynced.file.write(offset, bytes);
         }
         let path = self.layout.segment(name);
+        self.created |= offset == 0;
         let file = if offset == 0 { self.layout.fs.create(&path) } else { self.layout.fs.open(&path) }?;
         file.write(offset, bytes)?;
         if durable {
@@ -164,12 +168,16 @@ impl Segments {
         Ok(())
     }
 
-    pub fn unsynced_files(&self) -> usize {
-        self.unsynced.len()
+    pub fn unsynced(&self) -> impl ExactSizeIterator<Item = SegmentName> {
+        self.unsynced.keys().copied()
     }
 
-    /// Makes all that was written safe. `pages` are the places and sizes of the pages that wait for that.
-    pub fn sync(&mut self, pages: impl Iterator<Item = (Place, u64)>) -> io::Result<()> {
+    /// Makes the chosen segments safe. `pages` are the places and sizes of their pages that wait for that.
+    pub fn sync(
+        &mut self,
+        is_chosen: impl Fn(SegmentName) -> bool,
+        pages: impl Iterator<Item = (Place, u64)>,
+    ) -> io::Result<()> {
         // A sync that follows a failed one would skip what that one lost. So those pages are checked and written anew.
         for (Place { segment, offset }, bytes) in pages {
             if let Some(Unsynced { file, failed: true }) = self.unsynced.get(&segment) {
@@ -181,12 +189,19 @@ impl Segments {
                 file.write(offset, &self.buffer)?;
             }
         }
-        self.unsynced.values().for_each(|unsynced| unsynced.file.start_sync());
-        for unsynced in self.unsynced.values_mut() {
-            unsynced.file.sync().inspect_err(|_| unsynced.failed = true)?;
+        let names: Vec<_> = self.unsynced().filter(|name| is_chosen(*name)).collect();
+        names.iter().for_each(|name| self.unsynced[name].file.start_sync());
+        for name in names {
+            if let Some(unsynced) = self.unsynced.get_mut(&name) {
+                unsynced.file.sync().inspect_err(|_| unsynced.failed = true)?;
+            }
+            // Syncing the directory takes a descriptor, and this may be the only one to be had.
+            self.unsynced.remove(&name);
         }
-        self.layout.fs.sync_dir(&self.layout.segments())?;
-        self.unsynced.clear();
+        if self.created {
+            self.layout.fs.sync_dir(&self.layout.segments())?;
+            self.created = false;
+        }
         Ok(())
     }
 

@@ -90,6 +90,7 @@ impl World {
                 _ if self.queues.is_empty() => self.define(),
                 3..20 => {
                     let index = self.rng.usize(..self.stores.len());
+                    self.stores[index].prepare();
                     (0..self.rng.u8(1..10)).all(|_| self.stores[index].maintain());
                 }
                 _ => self.traffic()?,
@@ -100,12 +101,10 @@ impl World {
 
     fn inject_fault(&mut self) {
         let call = [Call::Write, Call::Sync, Call::Sync, Call::SyncDir, Call::Name][self.rng.usize(..5)];
-        // A page that cannot be opened comes back empty, which is for another test.
         let part = [".log", ".log", ".seg", "redb", "/log", "segments"][self.rng.usize(..6)];
         match self.rng.u8(..6) {
             0 => self.disk.leave_free(self.rng.u64(..3000)),
             1 | 2 => self.disk.leave_free(u64::MAX),
-            _ if call == Call::Name && part.contains("seg") => {}
             _ => self.disk.fail(call, part, self.rng.u32(1..4)),
         }
     }
@@ -223,13 +222,12 @@ impl World {
         self.stores[index].run(&mut batch);
         let crashed = self.disk.has_crashed();
         require!(self.faulty || crashed || batch.log_fault.is_none(), "{:?}", batch.log_fault);
+        require!(self.faulty || crashed || batch.unloaded.is_empty(), "{:?} were not loaded", batch.unloaded);
         for loaded in std::mem::take(&mut batch.loaded) {
-            // A dead process reads nothing.
-            self.queues
-                .entry(loaded.queue)
-                .or_default()
-                .loaded(loaded)
-                .or_else(|why| if crashed { Ok(()) } else { Err(why) })?;
+            self.queues.entry(loaded.queue).or_default().loaded(loaded)?;
+        }
+        for &(id, first_seq) in &batch.unloaded {
+            self.queues.entry(id).or_default().unloaded(first_seq);
         }
         let mut queues = self.queues.iter_mut().filter(|(id, _)| self.homes[id] == index);
         queues.try_for_each(|(_, queue)| queue.batch_done(is_safe(&batch)))

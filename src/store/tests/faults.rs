@@ -65,16 +65,137 @@ fn pages_whose_sync_failed_are_written_again() {
 }
 
 #[test]
-fn a_page_that_cannot_be_read_comes_back_at_the_next_start() {
-    for committed in [false, true] {
+fn a_page_that_cannot_be_read_can_still_be_loaded_or_dropped() {
+    for (committed, call) in [(false, Call::Read), (true, Call::Read), (false, Call::Name), (true, Call::Name)] {
         let mut rig = Rig::new();
-        rig.backlog(A, 0..1);
+        rig.backlog(A, 0..2);
         let mut rig = if committed { rig.restart() } else { rig };
-        rig.disk.fail(Call::Read, ".seg", 1);
-        assert_eq!(rig.load(A, 0), []);
+        rig.disk.fail(call, ".seg", 2);
+        let batch = rig.run([0, 10].map(|first_seq| Op::Load { queue: A, first_seq }));
+        assert_eq!((batch.loaded.len(), batch.unloaded), (0, vec![(A, 0), (A, 10)]));
         rig.flow(B, 0..300);
         rig.idle();
-        assert_eq!(rig.restart().all_of_a().len(), 10);
+        assert!(rig.disk.used_bytes(".log") < IDLE_LOG_BYTES);
+        assert_eq!(rig.load(A, 0).len(), 10);
+        rig.run([Op::DropPage { queue: A, first_seq: 10 }]);
+        assert_eq!(rig.restart().all_of_a(), (0..10).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn what_a_fresh_page_lost_neither_keeps_the_log_nor_comes_back() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..1);
+    let (path, at) = find_body(&rig.disk, ".seg", 4);
+    flip(&rig.disk, &path, at);
+    let loaded = seqs(&rig.load(A, 0));
+    assert_eq!(loaded, [0, 1, 2, 3, 5, 6, 7, 8, 9]);
+    rig.run(loaded.into_iter().map(|seq| Op::Remove { queue: A, seq }));
+    rig.flow(B, 0..300);
+    rig.idle();
+    assert!(rig.disk.used_bytes(".log") < IDLE_LOG_BYTES);
+    assert_eq!(rig.crash().all_of_a().len(), 0);
+}
+
+#[test]
+fn everything_resumes_once_descriptors_are_back() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..1);
+    rig.disk.limit_descriptors(0);
+    let fault = (0..10).find_map(|n| rig.attempt(appends(B, n * 10..n * 10 + 10)).log_fault).unwrap();
+    assert!(fault.contains("raise the limit on open files"), "{fault}");
+    assert_eq!(rig.attempt([Op::Load { queue: A, first_seq: 0 }]).unloaded, [(A, 0)]);
+    rig.disk.limit_descriptors(usize::MAX);
+    assert_eq!(rig.load(A, 0).len(), 10);
+    rig.run(appends(A, 10..11));
+    assert_eq!(rig.crash().all_of_a(), (0..11).collect::<Vec<_>>());
+}
+
+#[test]
+fn unsynced_segments_give_up_their_descriptors_when_there_are_no_others() {
+    let mut rig = Rig::new();
+    // One is the database's, and one the log's.
+    rig.disk.limit_descriptors(5);
+    let spill_one = |rig: &mut Rig, queue| rig.attempt(appends(queue, 0..1).chain([spill(queue, 0..1)])).spill_fault;
+    assert!((1..5).filter_map(|id| spill_one(&mut rig, QueueId(id))).count() == 1);
+    assert_eq!(spill_one(&mut rig, QueueId(5)), None);
+    assert_eq!(rig.load(A, 0).len(), 1);
+}
+
+#[test]
+fn nothing_is_confirmed_while_a_refused_delete_may_be_in_the_file() {
+    for idle in [false, true] {
+        let mut rig = Rig::new();
+        rig.run([define("a", Some("1"))]);
+        rig.disk.fail(Call::Sync, "redb", u32::MAX);
+        assert!(rig.attempt([define("a", None)]).definitions_fault.is_some());
+        assert!(rig.attempt(appends(A, 0..1)).log_fault.unwrap().contains("cannot write the definitions"));
+        rig.idle();
+        assert!(rig.store.is_stalled());
+        rig.disk.clear_faults();
+        if idle {
+            rig.idle();
+            assert!(!rig.store.is_stalled());
+        } else {
+            rig.run(appends(A, 1..2));
+        }
+        rig.disk.kill();
+        assert_eq!(open(&rig.disk).unwrap().definitions().unwrap(), [("a".into(), "1".into())]);
+    }
+}
+
+#[test]
+fn a_lost_log_file_or_end_is_noticed_and_the_segments_are_kept() {
+    let harms: [fn(&FakeDisk, &[PathBuf]); 4] = [
+        |disk, logs| disk.remove(&logs[0]).unwrap(),
+        |disk, logs| disk.remove(&logs[logs.len() - 1]).unwrap(),
+        |disk, logs| logs.iter().for_each(|log| disk.remove(log).unwrap()),
+        |disk, logs| disk.open(&logs[logs.len() - 1]).unwrap().truncate(record::MARK_BYTES as u64).unwrap(),
+    ];
+    for (index, harm) in harms.into_iter().enumerate() {
+        let mut rig = Rig::new();
+        rig.backlog(A, 0..1);
+        rig.store.commit_pages().unwrap();
+        rig.run(appends(B, 0..30));
+        rig.backlog(B, 3..4);
+        let disk = rig.stop();
+        harm(&disk, &disk.paths(".log"));
+        let segments: Vec<_> = disk.paths(".seg").iter().map(|path| contents(&disk, path)).collect();
+        let rig = Rig::start(disk).restart();
+        let left: Vec<_> = rig.disk.paths(".seg").iter().map(|path| contents(&rig.disk, path)).collect();
+        assert!(segments.iter().all(|segment| left.contains(segment)), "harm {index}");
+        assert_ne!(rig.disk.paths("damaged").len(), 0, "harm {index}");
+    }
+}
+
+#[test]
+fn a_lost_oldest_log_file_is_noticed_after_a_kill() {
+    let mut rig = Rig::new();
+    rig.flow(B, 0..100);
+    rig.backlog(A, 0..1);
+    rig.store.commit_pages().unwrap();
+    rig.run(appends(B, 100..130));
+    rig.run(appends(B, 130..131));
+    rig.disk.kill();
+    rig.disk.remove(&rig.disk.paths(".log")[0]).unwrap();
+    assert_eq!(Rig::start(rig.disk).disk.paths("damaged").len(), 1);
+}
+
+#[test]
+fn damage_to_the_last_commit_of_definitions_is_refused_after_a_kill() {
+    // The second is the bit of redb's header that says which of two commits counts.
+    let harms: [fn(&FakeDisk, &Path, usize); 2] =
+        [flip, |disk, path, _| overwrite(disk, path, 9, &[contents(disk, path)[9] ^ 1])];
+    for (harm, pages) in harms.into_iter().zip([0, 1]) {
+        let mut rig = Rig::new();
+        rig.run([define("a", Some(&body(0)))]);
+        rig.backlog(A, 0..pages);
+        rig.disk.kill();
+        let (path, at) = find_body(&rig.disk, "redb", 0);
+        harm(&rig.disk, &path, at);
+        let paths = rig.disk.paths("");
+        assert!((0..2).all(|_| refusal(&rig.disk).contains("restore the data directory")));
+        assert_eq!(rig.disk.paths(""), paths);
     }
 }
 

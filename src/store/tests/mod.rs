@@ -20,6 +20,8 @@ use crate::time::Time;
 const A: QueueId = QueueId(1);
 const B: QueueId = QueueId(2);
 const FILE_BYTES: u64 = Sizes::TINY.file_bytes;
+/// The file in use and two spares, each of which may overshoot by a batch.
+const IDLE_LOG_BYTES: u64 = 5 * FILE_BYTES;
 
 fn body(seq: u64) -> String {
     format!("the body of message {seq:06}")

@@ -136,6 +136,10 @@ impl Queue {
         Ok(())
     }
 
+    pub fn unloaded(&mut self, first_seq: u64) {
+        self.pages.extend(self.asked.remove(&first_seq).map(|(entries, _)| (first_seq, entries)));
+    }
+
     /// Takes in the outcome of a batch, after its pages.
     pub fn batch_done(&mut self, safe: bool) -> Verdict {
         for (first_seq, (entries, load)) in std::mem::take(&mut self.asked) {

@@ -86,7 +86,7 @@ fn a_batch_takes_one_sync_and_removals_alone_take_none() {
     rig.store.run(&mut batch);
     assert_eq!((rig.disk.syncs() - before, batch.released.len(), batch.ops.len()), (1, 5, 5));
     rig.run((0..1000).map(|n| define(&format!("queue {n}"), Some("durable"))));
-    assert!(rig.disk.syncs() - before <= 4);
+    assert!(rig.disk.syncs() - before <= 5);
 }
 
 #[test]

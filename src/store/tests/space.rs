@@ -2,9 +2,6 @@
 
 use super::*;
 
-/// The file in use and two spares, each of which may overshoot by a batch.
-const IDLE_LOG_BYTES: u64 = 5 * FILE_BYTES;
-
 #[test]
 fn a_flow_that_is_never_idle_keeps_the_log_small_past_an_old_message() {
     let mut rig = Rig::new();
@@ -96,6 +93,32 @@ fn a_start_on_a_full_disk_works_even_if_the_live_messages_outweigh_the_reserve()
     rig.idle();
     rig.run(appends(A, 9000..9001));
     assert_eq!(rig.crash().all_of_a(), [499, 9000]);
+}
+
+#[test]
+fn an_idle_store_that_could_not_settle_in_asks_to_try_again_until_it_has() {
+    let mut rig = Rig::new();
+    (0..50).for_each(|n| drop(rig.run(appends(A, n * 10..n * 10 + 10))));
+    let inherited = rig.disk.paths(".log");
+    rig.disk.leave_free(0);
+    let mut rig = rig.crash();
+    rig.idle();
+    assert!(rig.store.is_stalled());
+    rig.disk.leave_free(u64::MAX);
+    rig.idle();
+    assert!(!rig.store.is_stalled());
+    assert!(rig.disk.paths(".log").iter().all(|path| !inherited.contains(path)));
+}
+
+#[test]
+fn no_batch_waits_for_the_syncs_of_many_segments() {
+    let mut rig = Rig::new();
+    for (seq, queue) in (0..20).flat_map(|seq| (1..50).map(move |id| (seq, QueueId(id)))) {
+        let before = rig.disk.syncs();
+        rig.run(appends(queue, seq..seq + 1).chain([spill(queue, seq..seq + 1)]));
+        assert!(rig.disk.syncs() - before < 16);
+    }
+    assert_eq!(rig.crash().all_of_a(), (0..20).collect::<Vec<_>>());
 }
 
 #[test]
