@@ -10,8 +10,9 @@ use super::record::{MARK_BYTES, Mark, Records};
 
 /// Retired files that wait to be used again. Two cover the swing of a steady flow.
 const SPARES_MAX: usize = 2;
-/// Zeros go out in small writes, or the kernel would cache the file in large pieces that are slow to sync.
-static ZEROS: [u8; 4096] = [0; 4096];
+/// The kernel caches a file in pieces of the size that it was first written in. Large batches take twice the CPU
+/// on pieces of one page, and small syncs slow down on much larger ones than these.
+static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// The file that is being written.
 struct Active {
