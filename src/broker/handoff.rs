@@ -16,8 +16,8 @@ use crate::queue::{DeadLetter, Death, Entry};
 use crate::store::Op;
 
 /// Full queues that all dead-letter to each other multiply one message without a practical end. With this many
-/// publishes waiting, a message that has died this often in a row goes no further.
-const STORM: usize = 100_000;
+/// publishes waiting, a message that has died this often in a row is dropped rather than multiplied again.
+const STORM: usize = 10_000;
 const STORM_GENERATION: usize = 3;
 
 /// Why an entry leaves its queue for others.
@@ -106,10 +106,11 @@ impl Core {
             let is_cycle = |target: &Destination| {
                 queues.get(target.key).is_some_and(|it| trail.clone().any(|queue| *queue == *it.definition.name))
             };
-            if self.post.errands.len() > STORM && trail.clone().count() >= STORM_GENERATION {
+            self.handoffs.targets.retain(|target| !is_cycle(target));
+            let multiplies = self.handoffs.targets.len() > 1;
+            if multiplies && self.post.errands.len() > STORM && trail.count() >= STORM_GENERATION {
                 self.handoffs.targets.clear();
             }
-            self.handoffs.targets.retain(|target| !is_cycle(target));
         }
         self.handoffs.targets.retain(|target| !departure.reached.contains(&target.key));
         match message.filter(|_| !self.handoffs.targets.is_empty()) {

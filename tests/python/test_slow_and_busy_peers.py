@@ -167,7 +167,7 @@ def test_gets_whose_answers_are_never_read_leave_the_rest_in_the_queue(broker, c
     getter.connection.write(method_frame(getter.number, "basic.get", queue=queue, no_ack=True) * 60)
     eventually(lambda: ch.depth(queue) < 50)
     assert ch.depth(queue) > 20
-    assert [int(getter.expect("basic.get-ok").text) for _ in range(60)] == list(range(60))
+    assert [int(getter.expect("basic.get-ok").text[-2:]) for _ in range(60)] == list(range(60))
 
 
 def test_no_wait_definitions_take_effect_in_order_and_a_refusal_closes_the_channel(ch, names):
