@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
+#[cfg(target_os = "linux")]
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
@@ -162,6 +163,7 @@ impl File for fs::File {
         self.set_len(size)
     }
 
+    #[cfg(target_os = "linux")]
     fn allocate(&self, size: u64) -> io::Result<()> {
         // SAFETY: the call takes no pointer, and the descriptor is open.
         match unsafe { libc::posix_fallocate(self.as_raw_fd(), 0, size as libc::off_t) } {
@@ -171,9 +173,21 @@ impl File for fs::File {
         }
     }
 
+    /// Other systems have no common call for it, so zeros are written.
+    #[cfg(not(target_os = "linux"))]
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        let zeros = vec![0; 1 << 20];
+        (self.metadata()?.len()..size)
+            .step_by(zeros.len())
+            .try_for_each(|offset| self.write_all_at(&zeros[..zeros.len().min((size - offset) as usize)], offset))
+    }
+
     fn start_sync(&self) {
+        #[cfg(target_os = "linux")]
         // SAFETY: the call takes no pointer, and the descriptor is open. The sync that follows reports any error.
-        unsafe { libc::sync_file_range(self.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        unsafe {
+            libc::sync_file_range(self.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE)
+        };
     }
 
     fn sync(&self) -> io::Result<()> {
