@@ -25,18 +25,18 @@
 
 #[doc(hidden)]
 pub mod amqp;
-pub mod broker;
-pub mod catalog;
+mod broker;
+mod catalog;
 #[doc(hidden)]
 pub mod cli;
-pub mod collections;
-pub mod management;
-pub mod message;
-pub mod queue;
-pub mod reactor;
-pub mod routing;
+mod collections;
+mod management;
+mod message;
+mod queue;
+mod reactor;
+mod routing;
 mod server;
-pub mod store;
-pub mod time;
+mod store;
+mod time;
 
 pub use server::{Config, Error, Server};

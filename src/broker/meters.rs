@@ -73,6 +73,7 @@ pub fn histogram(significant_digits: u8) -> Histogram<u64> {
 /// The histograms that queues borrow while they have traffic.
 #[derive(Default)]
 pub struct HistogramPool {
+    #[expect(clippy::vec_box, reason = "they are lent boxed, and lending must not allocate")]
     spare: Vec<Box<Histogram<u64>>>,
     lent: usize,
 }

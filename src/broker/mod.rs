@@ -32,7 +32,6 @@ pub use self::mail::{Answer, Asker, ChannelId, ConnectionId, Keeper, Mail, News,
 pub use self::migration::Emigrant;
 use self::migration::{Migration, Step};
 use self::replica::Replica;
-pub use self::rewrite::MESSAGE_MAX;
 use self::session::Session;
 pub use self::session::{Fate, Output, Peer, Tls};
 use self::stopping::Stopping;
@@ -59,6 +58,7 @@ pub struct Broker {
     /// The pages that could not be read, each with the time at which its queue is told, and may ask again.
     unloaded: VecDeque<(Time, QueueId, u64)>,
     /// Deleted queues whose messages are being freed.
+    #[expect(clippy::vec_box, reason = "they come boxed, and are too large to move")]
     ruins: Vec<Box<Host>>,
     replica: Replica,
     migration: Migration,

@@ -22,7 +22,7 @@ pub use self::definition::{
 };
 pub use self::guard::Guard;
 pub use self::policy::{ApplyTo, Policy};
-pub use self::registry::{Commit, Job, Outcome, Refusal, Registry, Write, load};
+pub use self::registry::{Job, Outcome, Refusal, Registry, load};
 pub use self::route::{Address, Destination, delay_of};
 use crate::amqp::{Name, Table, Value};
 use crate::collections::{Key, Slots};

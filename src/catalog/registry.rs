@@ -113,6 +113,7 @@ impl<W> Registry<W> {
         !self.jobs.is_empty() || self.current.is_some() || !self.undo.is_empty()
     }
 
+    #[cfg(test)]
     pub fn is_idle(&self) -> bool {
         !self.has_work() && self.finished.is_empty()
     }

@@ -47,10 +47,6 @@ impl<T> Slots<T> {
         Some(self.slab.remove(key.index as usize).1)
     }
 
-    pub fn len(&self) -> usize {
-        self.slab.len()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.slab.is_empty()
     }

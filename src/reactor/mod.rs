@@ -131,7 +131,8 @@ impl Reactor {
     fn wait(&mut self, events: &mut Events, mut now: Time, stopwatch: &mut Stopwatch) -> io::Result<()> {
         let deadline =
             self.listeners.iter().map(|listener| listener.next_try).fold(self.broker.next_deadline(), Time::min);
-        if !self.busy_poll.is_zero() && !(self.shares_core && self.storage.is_busy) {
+        let would_starve_storage = self.shares_core && self.storage.is_busy;
+        if !self.busy_poll.is_zero() && !would_starve_storage {
             let (began, until) = (now, deadline.min(now + self.busy_poll));
             loop {
                 self.poll_once(events, Some(Duration::ZERO))?;

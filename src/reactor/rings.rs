@@ -71,8 +71,11 @@ pub struct Wiring {
     pub(super) rings: Vec<Rings>,
 }
 
+/// Every reactor's, by its index.
+type Doors = Arc<[Arc<Door>]>;
+
 impl Reactor {
-    pub fn wire(reactors: u16) -> io::Result<(Arc<[Arc<Door>]>, Vec<Wiring>)> {
+    pub fn wire(reactors: u16) -> io::Result<(Doors, Vec<Wiring>)> {
         let (mut doors, mut wirings) = (Vec::<Arc<Door>>::new(), Vec::<Wiring>::new());
         let capacity = (CAPACITY / usize::from(reactors).saturating_sub(1).max(1)).max(512);
         for own in 0..reactors {

@@ -28,9 +28,9 @@ mod tests;
 pub use batch::{Batch, Loaded, Op};
 pub use directory::Directory;
 pub use engine::Store;
-pub use error::Error;
 #[cfg(test)]
 pub use fake::{Call, FakeDisk};
-pub use fs::{Disk, File, FileSystem};
-pub use layout::Sizes;
+pub use fs::Disk;
 pub use recover::RecoveredQueue;
+#[cfg(test)]
+pub use {error::Error, fs::FileSystem, layout::Sizes};

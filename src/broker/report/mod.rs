@@ -10,7 +10,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 
 pub use self::connections::{ChannelReport, ConnectionReport, ConsumerReport, Detail, Position, Sighting};
-pub use self::queues::{Bookmark, Depth, Peek, QueueReport, Shelf};
+pub use self::queues::{Depth, QueueReport, Shelf};
 pub use self::totals::Totals;
 use super::Broker;
 use super::meters::{Churn, Dropped, LongTurn, SIZE_BOUNDS, Traffic};
