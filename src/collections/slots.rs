@@ -47,6 +47,11 @@ impl<T> Slots<T> {
         Some(self.slab.remove(key.index as usize).1)
     }
 
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.slab.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.slab.is_empty()
     }
