@@ -11,7 +11,6 @@ consoleTest("a login outlasts a reload, and ends with logging out", async ({ pag
   const stored = await page.evaluate(() => JSON.stringify([localStorage, sessionStorage, document.cookie]));
   assert.ok(!stored.includes(broker.password) && !stored.includes(cookie.value), stored);
 
-  await page.locator("[aria-busy]").waitFor({ state: "detached" });
   await press(page, "Log out");
   await page.getByLabel("Password").waitFor();
   const headers = { Cookie: `${cookie.name}=${cookie.value}`, "X-Requested-With": "test" };

@@ -27,6 +27,7 @@ consoleTest("a topic topology is built on the map, traced and used", async ({ pa
   await shows(page.locator(".box.stuck strong"), ["events"]);
   await fill(page, { "Routing key": "us.order" });
   await shows(page.locator(".edge-label.lit"), ["*.order"]);
+  await page.waitForURL(/key=us.order/);
   await page.reload();
   await shows(lit(page), ["events", "orders"]);
 

@@ -29,7 +29,7 @@ async function addressesOf(server) {
 async function photograph(broker, browser) {
   const closeShop = await openShop(broker, "/");
   try {
-    const page = await browser.newPage({ viewport: { width: 1280, height: 830 }, deviceScaleFactor: 1.5 });
+    const page = await browser.newPage({ viewport: { width: 1360, height: 770 }, deviceScaleFactor: 1.5 });
     await page.goto(broker.origin);
     await logIn(page, broker.username, broker.password);
     await visit(page, ["map"], { exchange: "events", key: "eu.order.paid" });

@@ -1,7 +1,7 @@
 // What surrounds every view: the menu, the choice of virtual host, and warnings about the broker.
 
 import { MENU } from "./routes.js";
-import { ApiError, get } from "./shared/api.js";
+import { ApiError, abandonReads, get } from "./shared/api.js";
 import { h, patch, replace, svg } from "./shared/dom.js";
 import { select } from "./shared/fields.js";
 import { go, href } from "./shared/links.js";
@@ -110,6 +110,7 @@ class Shell {
     const timer = setInterval(() => document.hidden || this.#check(), CHECK_MILLIS);
     signal.addEventListener("abort", () => {
       clearInterval(timer);
+      abandonReads();
       this.#page.leave();
     });
     this.#navigate();

@@ -6,6 +6,9 @@ import { LABEL_WIDTH, layOut } from "./layout.js";
 /** @import { Graph } from "./graph.js" */
 /** @import { PlacedBox, PlacedEdge } from "./layout.js" */
 
+/** The map shrinks to fit, as long as it can be read. After that it scrolls. */
+const ZOOM_MIN = 0.75;
+
 /** @param {PlacedEdge} edge */
 const classesOf = ({ kind, lit }) => `${kind}${lit ? " lit" : ""}`;
 
@@ -53,14 +56,28 @@ export function picture(graph, selected, select) {
   const { boxes, edges, width, height } = layOut(graph);
   const isTracing = boxes.some(({ lit }) => lit);
   const litLast = edges.toSorted((a, b) => Number(a.lit) - Number(b.lit));
+  const room = (document.querySelector(".heading")?.clientWidth ?? width) - 4;
+  const zoom = Math.max(ZOOM_MIN, Math.min(1, room / width));
   const canvas = h(
     "div",
-    { class: isTracing ? "canvas tracing" : "canvas", style: `width: ${width}px; height: ${height}px` },
+    { class: isTracing ? "canvas tracing" : "canvas", style: `width: ${width}px; height: ${height}px; zoom: ${zoom}` },
     svg("svg", { width, height, "aria-hidden": "true" }, litLast.map(line)),
     edges.map(label),
     boxes.map((box) => boxView(box, selected, select)),
   );
   return h("div", { class: "map", role: "group", "aria-label": "Map" }, canvas);
+}
+
+/** Scrolls a map that is larger than its frame to the end of the lit path, or else to the chosen box. @param {Element} view */
+export function reveal(view) {
+  const map = view.querySelector(".map");
+  const box = [".queue.lit", ".stuck", "[aria-pressed=true]"].map((kind) => map?.querySelector(kind)).find(Boolean);
+  if (!map || !box) return;
+  const [frame, { top, bottom, left, right }] = [map.getBoundingClientRect(), box.getBoundingClientRect()];
+  map.scrollBy({
+    top: top < frame.top || bottom > frame.bottom ? (top + bottom - frame.top - frame.bottom) / 2 : 0,
+    left: left < frame.left || right > frame.right ? right - frame.right + 16 : 0,
+  });
 }
 
 export function legend() {

@@ -7,6 +7,7 @@ import { h } from "../shared/dom.js";
 import { tableField, textField } from "../shared/fields.js";
 import { plural } from "../shared/format.js";
 import { queueLink } from "../shared/links.js";
+import { announce } from "../shared/parts.js";
 
 /** @import { Page } from "../shared/page.js" */
 /** @import { Explanation, Table } from "../shared/types.js" */
@@ -47,11 +48,15 @@ export class Probe {
     this.#headers = tableField("Headers", "header", parseHeaders(page.query.headers));
     const oninput = () => {
       clearTimeout(this.#timer);
-      this.#timer = setTimeout(() => this.node.isConnected && this.#apply(), TYPING_PAUSE_MILLIS);
+      this.#timer = setTimeout(() => this.#apply(), TYPING_PAUSE_MILLIS);
     };
     const onsubmit = (/** @type {Event} */ event) => {
       event.preventDefault();
-      publish(vhost, this.#exchangeName, { key: this.#key.read(), headers: parseHeaders(page.query.headers) });
+      try {
+        publish(vhost, this.#exchangeName, { key: this.#key.read(), headers: this.#headers.read() });
+      } catch (error) {
+        announce(reasonOf(error));
+      }
     };
     const send = h("button", { type: "submit" }, "Send a message");
     this.node = h(

@@ -17,7 +17,7 @@ import { exchangeSegment } from "../shared/links.js";
 
 const OBJECTS_MAX = 40;
 const BINDINGS_MAX = 200;
-const NEIGHBOURS_MAX = 25;
+const NEIGHBOURS_MAX = 12;
 
 /** @param {string} vhost @param {Place | undefined} centre @param {Explanation | undefined} route @returns {Promise<Topology>} */
 export async function loadTopology(vhost, centre, route) {

@@ -8,6 +8,14 @@ import { queryString } from "./links.js";
 /** A broker that has hung or been cut off never refuses, so reads give up. */
 const READ_TIMEOUT_MILLIS = 15_000;
 
+let reading = new AbortController();
+
+/** Gives up the reads under way, which would otherwise go on after the login has ended. */
+export function abandonReads() {
+  reading.abort();
+  reading = new AbortController();
+}
+
 export class ApiError extends Error {
   /** @param {number} status Zero if there was no answer. @param {string} reason */
   constructor(status, reason) {
@@ -42,7 +50,7 @@ export async function request(method, path, { query = {}, body, headers } = {}) 
     body,
     cache: "no-store",
     headers: { "X-Requested-With": "console", ...(body && { "Content-Type": "application/json" }), ...headers },
-    signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MILLIS) : null,
+    signal: method === "GET" ? AbortSignal.any([reading.signal, AbortSignal.timeout(READ_TIMEOUT_MILLIS)]) : null,
   });
   const [status, text] = await fetch(sent)
     .then(async (response) => /** @type {const} */ ([response.status, await response.text()]))

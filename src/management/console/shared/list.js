@@ -99,7 +99,7 @@ export const filterOf = ({ query: { name, regex } }) => ({ name, use_regex: Bool
 /** @param {Page} page @param {string} noun */
 export function filterBar(page, noun) {
   let timer = 0;
-  const apply = () => name.isConnected && page.setQuery({ name: name.value, regex: regex.checked, page: null });
+  const apply = () => page.setQuery({ name: name.value, regex: regex.checked, page: null });
   const oninput = () => {
     clearTimeout(timer);
     timer = setTimeout(apply, TYPING_PAUSE_MILLIS);

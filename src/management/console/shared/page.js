@@ -14,11 +14,13 @@ const FIRST_REFRESH_MILLIS = 1100;
 
 export class Page {
   #left = false;
+  #hash;
   /** @type {(() => Promise<void>)[]} */
   #regions = [];
 
   /** @param {string} hash */
   constructor(hash) {
+    this.#hash = hash;
     const [path, ...query] = hash.slice(1).split("?");
     /** The view's name, and then those of its object. */
     this.segments = path.split("/").filter(Boolean).map(decode);
@@ -31,10 +33,13 @@ export class Page {
   }
 
   /** Notes a filter or a choice in the address, and shows its effect. @param {Query} changes */
-  setQuery(changes) {
+  async setQuery(changes) {
+    // Typing is applied after a pause, by when the user may have gone elsewhere.
+    if (this.#left || location.hash !== this.#hash) return;
     for (const [name, value] of Object.entries(changes)) this.query[name] = value ? String(value) : "";
     history.replaceState(null, "", href(this.segments, this.query));
-    return this.refresh();
+    this.#hash = location.hash;
+    await this.refresh();
   }
 
   async refresh() {

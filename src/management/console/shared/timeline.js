@@ -5,6 +5,7 @@ import { chart } from "./chart.js";
 import { brief, clock, count, micros, rate } from "./format.js";
 import { segments } from "./parts.js";
 
+/** @import { Chart } from "./chart.js" */
 /** @import { Figure } from "./format.js" */
 /** @import { Page } from "./page.js" */
 /** @import { Sample } from "./types.js" */
@@ -46,12 +47,14 @@ export class Timeline {
   }
 
   /**
-   * @param {string} label @param {{ format: (value: Figure) => string }} scale
+   * @param {string} label @param {Pick<Chart, "format" | "formatTick" | "log">} scale
    * @param {Record<string, (point: Point, previous?: Point) => Figure>} lines
    */
   chart(label, scale, lines) {
     const to = this.points.at(-1)?.timestamp ?? Date.now();
-    const from = to - this.#minutes * MINUTE;
+    // A chart that has only just begun spans less, so that it is not mostly blank.
+    const age = to - (this.points[0]?.timestamp ?? to);
+    const from = to - ([MINUTE / 5, MINUTE / 3].find((span) => age <= span) ?? this.#minutes * MINUTE);
     const shown = this.points.filter(({ timestamp }) => timestamp >= from);
     const slots = shown.flatMap((point, index) => {
       const { timestamp } = point;

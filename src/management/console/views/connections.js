@@ -2,7 +2,7 @@ import { request } from "../shared/api.js";
 import { countColumn, vhostColumn } from "../shared/columns.js";
 import { textField } from "../shared/fields.js";
 import { openForm } from "../shared/form.js";
-import { bytes, count, literal, moment } from "../shared/format.js";
+import { brief, bytes, count, literal, moment } from "../shared/format.js";
 import { connectionLink, go } from "../shared/links.js";
 import { pagedList, shortList } from "../shared/list.js";
 import {
@@ -98,7 +98,7 @@ export function connectionPage(page, name) {
     const mayClose = may("administrator") || connection.user === session.user.name;
     const traffic = watch.chart(
       "Traffic",
-      { format: throughput },
+      { format: throughput, formatTick: brief },
       {
         "From client": (seen) => seen.recv_oct_details?.rate ?? 0,
         "To client": (seen) => seen.send_oct_details?.rate ?? 0,
@@ -109,7 +109,7 @@ export function connectionPage(page, name) {
         above: crumbs("Connections", connection.vhost),
         actions: mayClose && button("Close connection", () => close(name), "danger"),
       }),
-      columns(card("Traffic", traffic, watch.spanChoice()), card("Details", details(connection))),
+      columns(card("Traffic in bytes", traffic, watch.spanChoice()), card("Details", details(connection))),
       card("Channels", channels || note("The client has no channel open.")),
       card(
         "Client properties",

@@ -1,14 +1,14 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { declareExchange, declareQueue } from "../actions/declare.js";
 import { graphOf } from "../map/graph.js";
-import { legend, picture } from "../map/picture.js";
+import { legend, picture, reveal } from "../map/picture.js";
 import { Probe, verdict } from "../map/probe.js";
 import { loadTopology } from "../map/topology.js";
 import { named, suggestions } from "../shared/api.js";
 import { h } from "../shared/dom.js";
 import { choiceField, fieldRow, nameField } from "../shared/fields.js";
 import { openForm } from "../shared/form.js";
-import { exchangeName, plural } from "../shared/format.js";
+import { count, exchangeName } from "../shared/format.js";
 import { exchangeSegment, go } from "../shared/links.js";
 import { button, card, empty, heading, note } from "../shared/parts.js";
 import { homeVhost } from "../shared/session.js";
@@ -41,11 +41,15 @@ export function routingMap(page) {
     return { trace, topology: await loadTopology(vhost, placeOf(page.query.selected) ?? start, trace.route) };
   };
 
+  let revealed = "";
   const content = page.live(load, ({ trace, topology }) => {
     const centre = topology.partial?.centre;
     const selected = centre ? `${centre.kind}:${centre.name}` : page.query.selected;
     const graph = graphOf(topology, trace.route, selected);
     const place = graph.boxes.some(({ id }) => id === selected) ? placeOf(selected) : undefined;
+    const lit = JSON.stringify([centre, graph.boxes.filter((box) => box.lit).map(({ id }) => id)]);
+    if (lit !== revealed) requestAnimationFrame(() => reveal(content));
+    revealed = lit;
     const drawing = graph.boxes.length > 0 || centre ? picture(graph, selected, select) : lesson();
     return [
       h("section", { class: "card" }, h("header", {}, verdict(vhost, trace), legend()), extent(topology), drawing),
@@ -78,7 +82,7 @@ const lesson = () =>
 function extent({ partial }) {
   if (!partial) return false;
   const { centre, omitted } = partial;
-  const rest = omitted > 0 ? `, less ${plural(omitted, "binding")}` : "";
+  const rest = omitted > 0 ? `, without ${count(omitted)} of its bindings` : "";
   return note(
     `This virtual host is large, so the map shows what lies around ${exchangeName(centre.name)}${rest}. Choose a box to move there, or use Find.`,
   );

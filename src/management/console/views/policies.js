@@ -76,11 +76,10 @@ function policyTable(page, kind, rows) {
     [
       { title: "Name", cell: (policy) => policy.name },
       vhostColumn(page),
-      { title: "Pattern", cell: (policy) => code(policy.pattern) },
+      { title: "Pattern", minor: true, cell: (policy) => code(policy.pattern) },
       { title: "Applies to", minor: true, cell: (policy) => policy["apply-to"].replace("_", " ") },
       {
         title: "Definition",
-        minor: true,
         cell: (policy) => [
           entries(policy.definition),
           policy.inert_keys?.map((key) => [" ", badge(`${key} has no effect`, "warn")]),

@@ -37,7 +37,7 @@ export function queuePage(page, vhost, name) {
       ["Delayed", count(queue.messages_delayed)],
       ["Consumers", count(queue.consumers)],
       ["Wait p99", micros(queue.latency?.wait?.p99)],
-      ["Oldest message", micros(queue.latency?.oldest_age)],
+      ["Oldest", micros(queue.latency?.oldest_age)],
     ]),
     columns(...charts(watch)),
     messages,
