@@ -20,6 +20,9 @@ import { custom, h, patch, svg } from "./dom.js";
 /** @param {Chart} model */
 export const chart = (model) => custom("line-chart", model);
 
+/** The style sheet has five. @param {number} index */
+const colour = (index) => `series-${index % 5}`;
+
 /** Round values that span the data, and how far up a value lies, from 0 to 1. @param {number[]} values @param {boolean} log */
 function verticalScale(values, log) {
   const most = Math.max(1, ...values);
@@ -65,7 +68,7 @@ function draw(model, pointed) {
     const area = runs.map((run) => `M${run[0][0]},100L${run.join("L")}V100Z`).join("");
     return svg(
       "g",
-      { class: `series-${index}` },
+      { class: colour(index) },
       !log && svg("path", { class: "area", d: area }),
       svg("path", { d: line }),
     );
@@ -73,7 +76,7 @@ function draw(model, pointed) {
   const legend = series.map(({ name, values }, index) =>
     h(
       "span",
-      { class: `series-${index}` },
+      { class: colour(index) },
       name,
       h("strong", {}, (readsLatest || pointed !== undefined) && format(values.at(pointed ?? -1))),
     ),

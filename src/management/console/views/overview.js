@@ -107,7 +107,7 @@ function reactorTable(reactors) {
         title: "Reactor",
         cell: ({ reactor, core }) => [
           h("a", { href: href(["latency"], { reactor }) }, `Reactor ${reactor}`),
-          core !== null && muted(` core ${core}`),
+          core !== null && muted(` · core ${core}`),
         ],
       },
       { title: "Busy", cell: (row) => h("span", { class: "load" }, meter("Busy", row.busy), percent(row.busy)) },
