@@ -111,6 +111,11 @@ def publish(exchange: str, key: str, body: bytes, *, persistent: bool = False) -
     )
 
 
+def publish_expiring(queue: str, millis: int) -> bytes:
+    header = struct.pack(">HHQH", 60, 0, 0, 1 << 8) + short(str(millis))
+    return method(60, 40, b"\0\0", short(""), short(queue), b"\0") + frame(2, header)
+
+
 @dataclass
 class Reply:
     """A method from the broker, with its body if it has one."""

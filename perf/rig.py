@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
 
 from amqp import Refused
 
@@ -73,6 +75,18 @@ class Broker(Server):
         super().__init__(
             ["taskset", "-c", cores, binary, "--amqp", "127.0.0.1:0", "--cores", cores, "--data-dir", data]
         )
+
+    def start(self) -> None:
+        super().start()
+        assert self.process.stdout
+        self.http = self.process.stdout.readline().split()[-1]
+
+    def request(self, path: str, body: object = None) -> bytes:
+        """A GET to its HTTP listener, or a POST of `body` as JSON."""
+        headers = {"Authorization": f"Basic {b64encode(b'guest:guest').decode()}", "Content-Type": "application/json"}
+        request = Request(self.http + path, None if body is None else json.dumps(body).encode(), headers)
+        with build_opener(ProxyHandler({})).open(request, timeout=STOP_SECONDS) as response:
+            return bytes(response.read())
 
     def disk(self) -> int:
         total = 0

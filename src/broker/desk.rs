@@ -9,7 +9,7 @@ use crate::catalog::{Change, Outcome, Registry};
 use crate::store::Op;
 
 /// What one step of the registry costs.
-const STEP_COST: usize = 32;
+const STEP_COST: usize = 96;
 
 /// Hears of every commit before anybody is answered. It runs on a reactor, so it only passes the commit on.
 pub type Observer = Box<dyn Fn(Arc<Vec<Change>>) + Send>;

@@ -202,7 +202,7 @@ impl Broker {
 
     /// Counts the system calls that open or close a socket against the allowance.
     pub fn spend_on_socket(&mut self) {
-        self.core.spent += SLICE;
+        self.core.spent += ALLOWANCE / 4;
     }
 
     /// Lets `write` send what it can of a connection's output, and says what should then become of the socket.

@@ -11,7 +11,7 @@ use super::meters::Traffic;
 use crate::catalog::{Change, Definition};
 
 /// What applying one change costs, in steps.
-const CHANGE_COST: usize = 32;
+const CHANGE_COST: usize = 96;
 
 #[derive(Default)]
 pub struct Replica {

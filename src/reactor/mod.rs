@@ -33,7 +33,7 @@ const LISTENER: Token = Token(usize::MAX - 1);
 const READ_BUFFER: usize = 256 << 10;
 /// How many sockets one turn hears of, and how many it accepts or takes over.
 const EVENTS_MAX: usize = 64;
-const ACCEPTS_MAX: usize = 8;
+const ACCEPTS_MAX: usize = 4;
 /// How many sockets one flush writes to.
 const WRITES_MAX: usize = 128;
 
