@@ -46,6 +46,7 @@ const FILES: &[(&str, &str)] = embed![
     "shared/types.js",
     "shell.js",
     "styles/base.css",
+    "styles/chart.css",
     "styles/map.css",
     "styles/parts.css",
     "views/channels.js",
