@@ -30,12 +30,17 @@ mod catalog;
 #[doc(hidden)]
 pub mod cli;
 mod collections;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod management;
 mod message;
 mod queue;
 mod reactor;
 mod routing;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod time;
 

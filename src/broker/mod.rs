@@ -8,6 +8,8 @@ mod core;
 mod desk;
 mod handoff;
 mod host;
+#[cfg(test)]
+mod inspect;
 mod journal;
 mod mail;
 pub mod meters;

@@ -11,6 +11,10 @@ mod guard;
 mod policy;
 mod registry;
 mod route;
+#[cfg(any(test, fuzzing))]
+pub mod samples;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

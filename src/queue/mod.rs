@@ -11,6 +11,8 @@ mod outlet;
 mod ready;
 mod settings;
 mod settle;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -287,7 +289,8 @@ impl<A: Copy> Queue<A> {
         out: &mut impl Outlet<A>,
     ) -> Poll<Option<(Delivery, Duration)>> {
         self.last_used = now;
-        if self.ready.count == 0 || keeper.is_some_and(|keeper| self.holders.slots.get(keeper).is_none()) {
+        // The keeper's channel may have closed while the request waited.
+        if self.ready.count == 0 || keeper.is_some_and(|key| self.holders.slots.get(key).is_none()) {
             return Poll::Ready(None);
         }
         let Some(entry) = self.deliverable(now, out).and_then(|front| self.take(front, out)) else {
@@ -438,6 +441,11 @@ impl<A: Copy> Queue<A> {
     #[inline]
     pub fn consumer_count(&self) -> u32 {
         self.holders.consumers
+    }
+
+    #[cfg(test)]
+    pub fn holder_count(&self) -> usize {
+        self.holders.slots.len()
     }
 
     /// Each consumer's address, and whether it is active.

@@ -14,7 +14,7 @@ const READ_AHEAD: usize = 2 << 20;
 /// Above what reading ahead brings in, or pages would go back and forth.
 const LOOSE_SHARE: usize = 8 << 20;
 /// A page with scattered deadlines is read for them at most this often.
-const REREAD_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const REREAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Names an entry or a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -91,17 +91,25 @@ impl<A: Copy> Queue<A> {
                     out.remove(entry.seq);
                 }
             }
-            Some(Verdict::Discard) => out.dead(entry, Death::Rejected),
+            Some(Verdict::Discard) => self.discard(entry, Death::Rejected, out),
             Some(verdict) => self.requeue(entry, verdict, now, out),
             None => self.ready.insert(entry),
         }
+    }
+
+    /// If its dead letter is never stored, the message is back here after a restart, and must count as redelivered.
+    fn discard(&self, entry: Entry, death: Death, out: &mut impl Outlet<A>) {
+        if entry.durable && self.settings.dead_letter.is_some() {
+            out.returned(&entry);
+        }
+        out.dead(entry, death);
     }
 
     fn requeue(&mut self, mut entry: Entry, verdict: Verdict, now: Time, out: &mut impl Outlet<A>) {
         entry.redelivered = true;
         entry.returns = entry.returns.saturating_add(1);
         if self.settings.delivery_limit.is_some_and(|limit| entry.returns > limit) {
-            return out.dead(entry, Death::DeliveryLimit);
+            return self.discard(entry, Death::DeliveryLimit, out);
         }
         let failed = verdict == Verdict::Failed;
         let retry = self.settings.retry.filter(|retry| if failed { retry.on_failed } else { retry.on_returned });

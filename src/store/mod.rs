@@ -8,9 +8,11 @@ mod definitions;
 mod directory;
 mod engine;
 mod error;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod fake;
 mod fs;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod layout;
 mod ledger;
 mod log;
@@ -28,9 +30,11 @@ mod tests;
 pub use batch::{Batch, Loaded, Op};
 pub use directory::Directory;
 pub use engine::Store;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub use fake::{Call, FakeDisk};
 pub use fs::Disk;
+#[cfg(fuzzing)]
+pub use fuzzing::replay_any;
 pub use recover::RecoveredQueue;
 #[cfg(test)]
 pub use {error::Error, fs::FileSystem, layout::Sizes};

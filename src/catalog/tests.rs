@@ -1,0 +1,187 @@
+//! The registry's promise that a job takes effect whole or not at all, and the stored form of definitions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::*;
+use crate::amqp::{ReplyCode, TableBuilder};
+
+const DURABLE: Flags = Flags { durable: true, auto_delete: false, internal: false };
+
+fn vhost() -> Vhost {
+    Vhost { name: "/".into(), ..Vhost::default() }
+}
+
+fn queue(name: &str, flags: Flags) -> Definition {
+    Definition::Queue(Queue::new(&vhost(), name.into(), flags, None, Table::default()).unwrap().into())
+}
+
+fn exchange(name: &str, kind: &str, arguments: Table<'_>) -> Definition {
+    Definition::Exchange(
+        Exchange::new(&"/".into(), name.as_bytes(), kind.as_bytes(), DURABLE, arguments).unwrap().into(),
+    )
+}
+
+fn binding(source: &str, destination: &str, to_exchange: bool, arguments: Table<'_>) -> Definition {
+    let (vhost, source, destination, key) = ("/".into(), source.into(), destination.into(), "key".into());
+    Definition::Binding(Binding { vhost, source, to_exchange, destination, key, arguments: arguments.sorted() }.into())
+}
+
+fn bind(source: &str, queue: &str) -> Command {
+    Command::Put(binding(source, queue, false, Table::default()))
+}
+
+/// A registry, a reactor's copy of the catalog, and the disk. Jobs are known by a name.
+struct Rig {
+    registry: Registry<&'static str>,
+    catalog: Catalog,
+    disk: BTreeMap<Vec<u8>, Vec<u8>>,
+    changes: Vec<Change>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let registry = Registry::new(&[], 1, 1, false);
+        let mut rig = Self { registry, catalog: Catalog::default(), disk: BTreeMap::new(), changes: Vec::new() };
+        rig.run(samples::guest()).unwrap();
+        rig
+    }
+
+    fn submit(&mut self, waiter: &'static str, commands: Vec<Command>) {
+        self.registry.submit(Job { commands, declarer: None, waiter });
+        self.work();
+    }
+
+    fn work(&mut self) {
+        while self.registry.has_work() {
+            self.registry.step();
+        }
+    }
+
+    /// Writes and releases all that it can.
+    fn finish(&mut self) -> Vec<(&'static str, Outcome)> {
+        self.work();
+        for (key, value) in self.registry.take_writes() {
+            self.disk.remove(&key);
+            self.disk.extend(value.map(|value| (key, value)));
+        }
+        self.registry.written(None);
+        let commits: Vec<_> = std::iter::from_fn(|| self.registry.release()).collect();
+        for change in commits.iter().flat_map(|commit| commit.changes.iter()) {
+            self.catalog.apply(change);
+            self.changes.push(change.clone());
+        }
+        commits.into_iter().map(|commit| (commit.waiter, commit.outcome)).collect()
+    }
+
+    fn run(&mut self, commands: Vec<Command>) -> Outcome {
+        self.submit("job", commands);
+        self.finish().remove(0).1
+    }
+
+    fn existing(&self, name: &str) -> Definition {
+        Definition::Queue(self.catalog.queue_named(b"/", name.as_bytes()).unwrap().definition.clone())
+    }
+}
+
+#[test]
+fn a_refused_command_takes_back_the_rest_of_its_job() {
+    let mut rig = Rig::new();
+    rig.run(vec![Command::Put(queue("old", DURABLE)), bind("amq.direct", "old")]).unwrap();
+    let (disk, version) = (rig.disk.clone(), rig.catalog.version);
+
+    let job = vec![Command::Delete(rig.existing("old")), Command::Put(queue("new", DURABLE)), bind("missing", "new")];
+    let refusal = rig.run(job).unwrap_err();
+    assert_eq!((refusal.command, refusal.error.code), (2, ReplyCode::NotFound));
+    assert_eq!((&rig.disk, rig.catalog.version), (&disk, version));
+
+    // The registry's own copy has the old queue and its binding again, and not the new queue.
+    assert!(!rig.run(vec![Command::Put(queue("old", DURABLE)), bind("amq.direct", "old")]).unwrap());
+    assert!(rig.run(vec![Command::Put(queue("new", Flags::default()))]).unwrap());
+}
+
+#[test]
+fn a_failed_write_fails_its_own_jobs_and_the_others_start_again() {
+    let mut rig = Rig::new();
+    rig.submit("durable", vec![Command::Put(queue("a", DURABLE))]);
+    rig.submit("transient", vec![Command::Put(queue("b", Flags::default()))]);
+    assert_eq!(rig.registry.take_writes().len(), 1);
+    rig.submit("dependent", vec![bind("amq.direct", "a")]);
+    rig.submit("independent", vec![Command::Put(queue("c", DURABLE))]);
+    assert!(rig.registry.release().is_none(), "a job was released before the write ahead of it");
+
+    rig.registry.written(Some("no space"));
+    let outcomes = rig.finish().into_iter().map(|(job, outcome)| (job, outcome.err().map(|it| it.error.code)));
+    let expected = [
+        ("durable", Some(ReplyCode::InternalError)),
+        ("transient", None),
+        ("dependent", Some(ReplyCode::NotFound)),
+        ("independent", None),
+    ];
+    assert_eq!(outcomes.collect::<Vec<_>>(), expected);
+    assert_eq!(
+        ["a", "b", "c"].map(|name| rig.catalog.queue_named(b"/", name.as_bytes()).is_some()),
+        [false, true, true]
+    );
+    assert!(rig.registry.is_idle());
+}
+
+#[test]
+fn every_kind_of_definition_is_read_back_as_it_was_written_and_goes_with_its_vhost() {
+    let (mut rig, mut arguments, mut limit) = (Rig::new(), TableBuilder::default(), TableBuilder::default());
+    let arguments = arguments.put("x-delayed-type", "topic").put("x-queue-type", "quorum").view();
+    let (pattern, name) = (Pattern::new("^a").unwrap(), || Name::from("/"));
+    let policy = |is_operator, definition: Table<'_>| Policy {
+        vhost: name(),
+        name: "limit".into(),
+        is_operator,
+        pattern: pattern.clone(),
+        apply_to: ApplyTo::QuorumQueues,
+        priority: -3,
+        definition: definition.to_owned(),
+    };
+    let limit = limit.put("max-length", Value::Int(5)).view();
+    let (write, read, tags) = (pattern.clone(), Pattern::new("").unwrap(), vec!["one".into(), "two".into()]);
+    let password = Password::new(Hashing::Sha512, [1; 4], b"secret");
+    let definitions = [
+        Definition::Vhost(
+            Vhost { description: "main".into(), tags: tags.clone(), max_queues: Some(9), ..vhost() }.into(),
+        ),
+        Definition::User(User { name: "ann".into(), password, tags, max_channels: Some(0), ..User::default() }.into()),
+        Definition::TopicPermission(Arc::new(TopicPermission {
+            vhost: name(),
+            user: "ann".into(),
+            exchange: "x".into(),
+            write,
+            read,
+        })),
+        Definition::Parameter(
+            Parameter { vhost: name(), component: "c".into(), name: "p".into(), json: "[1]".into() }.into(),
+        ),
+        Definition::Policy(policy(false, limit).into()),
+        Definition::Policy(policy(true, limit).into()),
+        exchange("x", DELAYED_TYPE, arguments),
+        Definition::Queue(Queue::new(&vhost(), "q".into(), DURABLE, None, arguments).unwrap().into()),
+        queue("r", Flags { auto_delete: true, ..DURABLE }),
+        binding("x", "q", false, arguments),
+        binding("amq.topic", "x", true, Table::default()),
+    ];
+    rig.run(definitions.map(Command::Put).into()).unwrap();
+
+    let stored: Vec<_> = rig.disk.clone().into_iter().collect();
+    let (loaded, mut catalog) = (load(&stored, 1).unwrap(), Catalog::default());
+    let described = |changes: &[Change]| -> BTreeMap<_, _> {
+        changes.iter().map(|(Change::Put(it) | Change::Delete(it))| (codec::key(it), format!("{it:?}"))).collect()
+    };
+    assert_eq!(described(&loaded), described(&rig.changes));
+    loaded.iter().for_each(|change| drop(catalog.apply(change)));
+    assert_eq!(catalog.queue_named(b"/", b"q").unwrap().incoming.len(), 1);
+
+    rig.run(vec![Command::Delete(Definition::Vhost(vhost().into()))]).unwrap();
+    assert_eq!(rig.disk.len(), 2, "only the users are left");
+}
+
+#[test]
+fn a_definition_that_cannot_be_read_is_named() {
+    assert!(load(&[(b"\x09\x01/\x04jobs".to_vec(), vec![0, 0, 0, 0])], 1).unwrap_err().contains("jobs"));
+}

@@ -1,0 +1,166 @@
+//! What the targets in `fuzz/` call. Each takes any bytes, and panics only if it finds a fault.
+
+use std::io::IoSlice;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use crate::amqp::frame::{self, ContentHeader, END, Frame, Kind, PROTOCOL_HEADER};
+use crate::amqp::method::*;
+use crate::amqp::{Properties, Table, TableBuilder};
+use crate::broker::{Asker, Broker, ConnectionId, Fate, Mail, Peer, Waiter};
+use crate::catalog::{self, Job, Registry};
+use crate::store::{Loaded, Op};
+use crate::time::Time;
+
+/// Frames, and the methods and properties in them.
+pub fn frames(mut bytes: &[u8]) {
+    payload(bytes);
+    while let Ok(Some(frame)) = Frame::parse(bytes, 4096) {
+        let mut written = Vec::new();
+        frame.write(&mut written);
+        assert_eq!(frame::missing(bytes), 0);
+        assert_eq!(Some(&written[..]), bytes.split_off(..frame.wire_len()));
+        payload(frame.payload);
+    }
+}
+
+fn payload(bytes: &[u8]) {
+    if let Ok(method) = Method::parse(bytes) {
+        assert_eq!(method.id(), peek_id(bytes));
+    }
+    if let Ok(properties) = ContentHeader::parse(bytes).and_then(|header| Properties::parse(header.properties)) {
+        let mut written = Vec::new();
+        properties.write(&mut written);
+        assert_eq!(Properties::parse(&written), Ok(properties));
+    }
+}
+
+/// A table that is accepted can be shown, sorted and written again.
+pub fn table(bytes: &[u8]) {
+    let Ok(table) = Table::parse(bytes) else { return };
+    let mut copy = TableBuilder::default();
+    for (key, value) in table.iter() {
+        assert!(table.get(key).is_some());
+        std::hint::black_box(value.to_string());
+        copy.put(key, value);
+    }
+    assert_eq!(Table::parse(copy.view().bytes()).map(|copy| copy.iter().count()), Ok(table.iter().count()));
+    let sorted = table.sorted();
+    assert!(Table::parse(sorted.view().bytes()).is_ok_and(|sorted| sorted.iter().is_sorted_by_key(|(key, _)| key)));
+}
+
+/// A stored definition, or the records of a log.
+pub fn records(bytes: &[u8]) {
+    match bytes {
+        [0, len, rest @ ..] => {
+            let (key, value) = rest.split_at(rest.len().min(usize::from(*len)));
+            drop(catalog::load(&[(key.into(), value.into())], 1));
+        }
+        [mode, rest @ ..] => crate::store::replay_any(rest, mode % 2 == 0),
+        [] => {}
+    }
+}
+
+/// All that a client sends. The first byte says whether it logs in first, how it frames the rest and how that is cut.
+pub fn connection(bytes: &[u8]) {
+    let Some((&mode, bytes)) = bytes.split_first() else { return };
+    let mut rig = Rig::new();
+    if mode % 8 != 0 {
+        rig.send(&greeting());
+    }
+    let stream = if mode % 8 < 2 { bytes.into() } else { framed(bytes) };
+    for piece in stream.chunks([usize::MAX, 64, 16, 5][usize::from(mode >> 6)]) {
+        rig.send(piece);
+    }
+    rig.pass(Duration::from_secs(3));
+    rig.broker.hang_up(rig.id);
+    rig.pass(Duration::from_secs(3));
+
+    let mut output = rig.output.strip_prefix(PROTOCOL_HEADER).unwrap_or(&rig.output);
+    while !output.is_empty() {
+        let frame = Frame::parse(output, usize::MAX).expect("the broker writes frames").expect("and whole ones");
+        assert!(frame.kind != Kind::Method || Method::parse(frame.payload).is_ok());
+        output = &output[frame.wire_len()..];
+    }
+    rig.broker.post(Mail::Stop);
+    rig.pass(Duration::from_secs(1));
+    assert!(rig.broker.has_stopped());
+}
+
+/// Frames each line, whose first byte has the kind and the channel, since mutation seldom gets a length right.
+fn framed(bytes: &[u8]) -> Vec<u8> {
+    let mut stream = Vec::new();
+    for (first, payload) in bytes.split(|byte| *byte == END).filter_map(<[u8]>::split_first) {
+        let kind = [Kind::Heartbeat, Kind::Method, Kind::Header, Kind::Body][usize::from(first % 4)];
+        Frame { kind, channel: u16::from(first >> 4) % 4, payload }.write(&mut stream);
+    }
+    stream
+}
+
+fn greeting() -> Vec<u8> {
+    let mut out = Vec::from(PROTOCOL_HEADER);
+    ConnectionStartOk { mechanism: b"PLAIN", response: LongStr(b"\0guest\0guest"), ..Default::default() }
+        .write(&mut out, 0);
+    ConnectionTuneOk { channel_max: 2, frame_max: 4096, heartbeat: 10 }.write(&mut out, 0);
+    ConnectionOpen { vhost: b"/", ..Default::default() }.write(&mut out, 0);
+    (1..=2).for_each(|channel| ChannelOpen::default().write(&mut out, channel));
+    QueueDeclare { queue: b"q", durable: true, ..Default::default() }.write(&mut out, 1);
+    out
+}
+
+/// One reactor with one connection, and a disk that takes everything but pages.
+struct Rig {
+    broker: Broker,
+    id: ConnectionId,
+    now: Time,
+    output: Vec<u8>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let (now, address) = (Time(1 << 60), SocketAddr::from((Ipv4Addr::LOCALHOST, 5672)));
+        let mut broker = Broker::new(0, 1, [0; 32], now);
+        broker.keep_registry(Registry::new(&[], 1, 1, false), Box::new(drop));
+        let waiter = Waiter { asker: Asker::Nobody, answer: None, doomed: None };
+        broker.post(Mail::Define(Box::new(Job { commands: catalog::samples::guest(), declarer: None, waiter })));
+        let id = broker.accept(Peer { remote: address, local: address, tls: None }, 0);
+        let mut rig = Self { broker, id, now, output: Vec::new() };
+        rig.pass(Duration::ZERO);
+        rig
+    }
+
+    fn send(&mut self, bytes: &[u8]) {
+        if self.broker.fate(self.id) == Fate::Read {
+            self.broker.receive(self.id, bytes);
+        }
+        self.pass(Duration::from_millis(1));
+    }
+
+    fn pass(&mut self, time: Duration) {
+        self.now = self.now + time;
+        for _ in 0..100_000 {
+            self.broker.begin(self.now);
+            self.broker.work();
+            while let Some((id, _)) = self.broker.next_touched() {
+                self.broker.transmit(id, |output| {
+                    let mut slices = [IoSlice::new(&[]); 1024];
+                    let (count, before) = (output.gather(&mut slices, usize::MAX), self.output.len());
+                    slices[..count].iter().for_each(|slice| self.output.extend_from_slice(slice));
+                    output.advance(self.output.len() - before);
+                });
+            }
+            if let Some(mut batch) = self.broker.take_batch() {
+                for op in batch.ops.drain(..) {
+                    if let Op::Spill { queue, entries } = op {
+                        batch.loaded.push(Loaded { queue, first_seq: entries[0].seq, entries });
+                        batch.spill_fault = Some("there is no disk".into());
+                    }
+                }
+                self.broker.finish_batch(batch);
+            } else if !self.broker.has_work() && self.broker.next_deadline() > self.now {
+                return;
+            }
+        }
+        panic!("the broker spins");
+    }
+}

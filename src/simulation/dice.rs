@@ -1,0 +1,46 @@
+//! The one source of chance in a seeded test.
+
+use std::ops::RangeBounds;
+use std::time::Duration;
+
+pub struct Dice(fastrand::Rng);
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(fastrand::Rng::with_seed(seed))
+    }
+
+    pub fn roll(&mut self, range: impl RangeBounds<usize>) -> usize {
+        self.0.usize(range)
+    }
+
+    pub fn one_in(&mut self, odds: usize) -> bool {
+        self.roll(..odds) == 0
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.roll(..choices.len())]
+    }
+
+    pub fn any<T>(&mut self, choices: impl IntoIterator<Item = T>) -> Option<T> {
+        let mut choices: Vec<_> = choices.into_iter().collect();
+        (!choices.is_empty()).then(|| choices.swap_remove(self.roll(..choices.len())))
+    }
+
+    pub fn weighted<T: Copy>(&mut self, choices: &[(T, usize)]) -> T {
+        let mut left = self.roll(..choices.iter().map(|(_, weight)| weight).sum::<usize>());
+        let mut rest = choices.iter().skip_while(|(_, weight)| left.checked_sub(*weight).map(|it| left = it).is_some());
+        rest.next().expect("the roll is below the sum").0
+    }
+
+    /// Turns some choices off and others up. Runs that differ in kind find more than runs that each do a bit of all.
+    pub fn skew<T: Copy>(&mut self, choices: &[(T, usize)]) -> Vec<(T, usize)> {
+        let mut skewed: Vec<_> = choices.iter().map(|&(it, weight)| (it, weight * self.pick(&[0, 1, 1, 4]))).collect();
+        skewed[0].1 = skewed[0].1.max(choices[0].1);
+        skewed
+    }
+
+    pub fn millis(&mut self, range: impl RangeBounds<usize>) -> Duration {
+        Duration::from_millis(self.roll(range) as u64)
+    }
+}

@@ -1,0 +1,33 @@
+//! The whole broker under a fake clock, network, rings and disk, with all chance drawn from one seed.
+//!
+//! The brokers, the registry and the stores are the real ones. `docs/testing.md` says how to run and replay seeds.
+
+mod cases;
+mod channel;
+mod client;
+pub mod dice;
+mod habits;
+mod history;
+mod network;
+mod plan;
+mod reactor;
+pub mod seeds;
+mod story;
+mod world;
+
+#[test]
+fn the_broker_keeps_its_promises() {
+    let (mut confirmed, mut delivered, mut restarts) = (0, 0, 0);
+    seeds::run_all(0..24, story::run, |outcome| {
+        confirmed += outcome.confirmed;
+        delivered += outcome.delivered;
+        restarts += outcome.restarts;
+    });
+    println!("{confirmed} messages confirmed, {delivered} delivered, {restarts} restarts");
+    assert!(seeds::is_tracing() || confirmed.min(delivered).min(restarts) > 0);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    seeds::run_all(0..3, |seed| assert_eq!(seeds::run(seed, story::run), Some(story::run(seed))), drop);
+}

@@ -1,0 +1,149 @@
+//! The queues and exchanges of one run.
+//!
+//! *Kept* queues last the whole run and route in a known way, so that each of their messages can be accounted for.
+//! *Wild* ones are declared, bound and deleted by the clients at will, and only the general rules hold for them.
+
+use std::sync::{Arc, LazyLock};
+
+use super::dice::Dice;
+use crate::amqp::{OwnedTable, Table, TableBuilder, Value};
+use crate::catalog::{ApplyTo, Binding, Command, Definition, Exchange, Flags, Pattern, Policy, Queue, Vhost};
+
+pub const FANOUT: &str = "fanout";
+pub const DELAYED: &str = "delayed";
+pub const WILD_QUEUES: [&str; 3] = ["w0", "w1", "w2"];
+pub const WILD_EXCHANGES: [&str; 2] = ["x0", "x1"];
+/// The kept queue at the end of every chain of dead letters. It drops nothing.
+pub const SINK: usize = 0;
+
+#[derive(Default)]
+pub struct Kept {
+    pub name: String,
+    pub is_durable: bool,
+    pub is_quorum: bool,
+    /// It may be purged or consumed without acknowledgements.
+    pub is_lossy: bool,
+    /// Neither it nor any queue that its dead letters reach is lossy.
+    pub is_safe: bool,
+    pub refuses: bool,
+    pub retries: bool,
+    arguments: OwnedTable,
+}
+
+pub struct Plan {
+    pub queues: Vec<Kept>,
+    /// The queues that [`FANOUT`] and [`DELAYED`] are bound to.
+    pub fanout: Vec<usize>,
+    pub delayed: Vec<usize>,
+    /// Seeds the usual arguments of the wild queues and exchanges.
+    pub fashion: usize,
+}
+
+/// Sets some of the arguments that any queue may have.
+fn sprinkle(arguments: &mut TableBuilder, prefix: &str, dice: &mut Dice) {
+    for (name, max) in [("message-ttl", 40), ("max-length", 8), ("max-length-bytes", 400), ("delivery-limit", 3)] {
+        if dice.one_in(5) {
+            arguments.put(format!("{prefix}{name}"), Value::Int(dice.roll(..max) as i64));
+        }
+    }
+}
+
+pub fn queue_arguments(is_quorum: bool, dice: &mut Dice) -> TableBuilder {
+    let mut arguments = TableBuilder::default();
+    sprinkle(&mut arguments, "x-", dice);
+    let options = [
+        ("x-overflow", dice.pick(&["reject-publish", "reject-publish-dlx"]).into(), dice.one_in(4)),
+        ("x-delayed-retry-min", Value::Int(dice.roll(1..10) as i64), dice.one_in(5)),
+        ("x-single-active-consumer", Value::Bool(true), dice.one_in(5)),
+        ("x-queue-type", "quorum".into(), is_quorum),
+        ("x-max-priority", Value::Int(5), !is_quorum && dice.one_in(3)),
+        ("x-queue-mode", "lazy".into(), !is_quorum && dice.one_in(2)),
+    ];
+    for (name, value, _) in options.into_iter().filter(|(.., is_set)| *is_set) {
+        arguments.put(name, value);
+    }
+    arguments
+}
+
+/// Puts or deletes a policy for the wild queues, or for the kept ones that have a place for dead letters.
+pub fn policy_change(dice: &mut Dice) -> Command {
+    static PATTERNS: LazyLock<[Pattern; 2]> = LazyLock::new(|| ["^k", "^w"].map(|it| Pattern::new(it).unwrap()));
+    let (pattern, mut definition) = (PATTERNS[dice.roll(..2)].clone(), TableBuilder::default());
+    sprinkle(definition.put("queue-mode", dice.pick(&["default", "lazy"])), "", dice);
+    let policy = Definition::Policy(Arc::new(Policy {
+        vhost: "/".into(),
+        name: pattern.source().into(),
+        is_operator: false,
+        pattern,
+        apply_to: ApplyTo::Queues,
+        priority: 0,
+        definition: definition.view().to_owned(),
+    }));
+    if dice.one_in(3) { Command::Delete(policy) } else { Command::Put(policy) }
+}
+
+impl Plan {
+    pub fn new(dice: &mut Dice) -> Self {
+        let mut arguments = TableBuilder::default();
+        let arguments = arguments.put("x-queue-mode", dice.pick(&["default", "lazy"])).view().to_owned();
+        let mut queues =
+            vec![Kept { name: "sink".into(), is_durable: true, is_safe: true, arguments, ..Kept::default() }];
+        for index in 1..dice.roll(2..6) {
+            let (is_durable, is_lossy) = (!dice.one_in(5), dice.one_in(5));
+            let is_quorum = is_durable && dice.one_in(4);
+            let takers = queues.iter().filter(|it| !it.refuses && (it.is_durable || !is_durable));
+            let (next, mut arguments) = (dice.any(takers).unwrap(), queue_arguments(is_quorum, dice));
+            arguments.put("x-dead-letter-exchange", "").put("x-dead-letter-routing-key", &*next.name);
+            queues.push(Kept {
+                name: format!("k{index}"),
+                is_durable,
+                is_quorum,
+                is_lossy,
+                is_safe: !is_lossy && next.is_safe,
+                refuses: arguments.view().get("x-overflow").is_some(),
+                retries: arguments.view().get("x-delayed-retry-min").is_some(),
+                arguments: arguments.view().to_owned(),
+            });
+        }
+        let fanout = (0..queues.len()).filter(|index| *index == 1 || dice.one_in(2)).collect();
+        let takes_all = |index: &usize| queues[*index].is_durable && !queues[*index].refuses;
+        let delayed = (0..queues.len()).filter(takes_all).filter(|index| *index == SINK || dice.one_in(2)).collect();
+        Self { queues, fanout, delayed, fashion: dice.roll(..) }
+    }
+
+    /// What must be defined, in groups that may each go to another reactor. A restart keeps what is durable.
+    pub fn definitions(&self, is_first_start: bool) -> Vec<Vec<Command>> {
+        let vhost = Vhost { name: "/".into(), ..Vhost::default() };
+        let flags = |durable| Flags { durable, ..Flags::default() };
+        let exchange = |name: &str, kind: &str, arguments| {
+            let exchange = Exchange::new(&vhost.name, name.as_bytes(), kind.as_bytes(), flags(true), arguments);
+            Command::Put(Definition::Exchange(Arc::new(exchange.unwrap())))
+        };
+        let mut groups = Vec::new();
+        if is_first_start {
+            let mut commands = crate::catalog::samples::guest();
+            commands.push(exchange(FANOUT, "fanout", Table::default()));
+            let mut arguments = TableBuilder::default();
+            commands.push(exchange(DELAYED, "x-delayed-message", arguments.put("x-delayed-type", "fanout").view()));
+            groups.push(commands);
+        }
+        for (index, kept) in self.queues.iter().enumerate().filter(|(_, it)| is_first_start || !it.is_durable) {
+            let queue = Queue::new(&vhost, (*kept.name).into(), flags(kept.is_durable), None, kept.arguments.view());
+            let mut commands = vec![Command::Put(Definition::Queue(Arc::new(queue.unwrap())))];
+            for (source, _) in
+                [(FANOUT, &self.fanout), (DELAYED, &self.delayed)].into_iter().filter(|(_, it)| it.contains(&index))
+            {
+                commands.push(Command::Put(Definition::Binding(Arc::new(Binding {
+                    vhost: vhost.name.clone(),
+                    source: source.into(),
+                    to_exchange: false,
+                    destination: (*kept.name).into(),
+                    key: "".into(),
+                    arguments: OwnedTable::default(),
+                }))));
+            }
+            groups.push(commands);
+        }
+        groups
+    }
+}

@@ -1,0 +1,117 @@
+//! Tries every interleaving of the reactors' wake-ups. A lost one shows as a deadlock.
+//!
+//! The bell is the real one. The ring stands in for `rtrb`, which loom cannot see into, with the same orderings.
+
+#[path = "../../src/reactor/bell.rs"]
+mod bell;
+
+use bell::Bell;
+use loom::sync::atomic::AtomicUsize;
+use loom::sync::atomic::Ordering::{Acquire, Release};
+use loom::sync::{Arc, Condvar, Mutex};
+use loom::thread;
+
+#[derive(Default)]
+struct Door {
+    bell: Bell,
+    /// Like an `eventfd`, it remembers a wake-up that came before the wait.
+    is_woken: Mutex<bool>,
+    waker: Condvar,
+}
+
+impl Door {
+    fn ring(&self) {
+        if self.bell.ring() {
+            *self.is_woken.lock().unwrap() = true;
+            self.waker.notify_one();
+        }
+    }
+
+    fn wait(&self, has_work: impl Fn() -> bool) {
+        self.bell.doze();
+        if !has_work() {
+            let mut is_woken = self.is_woken.lock().unwrap();
+            while !std::mem::take(&mut *is_woken) {
+                is_woken = self.waker.wait(is_woken).unwrap();
+            }
+        }
+        self.bell.rise();
+    }
+}
+
+#[derive(Default)]
+struct Ring {
+    written: AtomicUsize,
+    read: AtomicUsize,
+    sender: Door,
+}
+
+impl Ring {
+    fn send_all(&self, count: usize, capacity: usize, receiver: &Door) {
+        loop {
+            let written = count.min(self.read.load(Acquire) + capacity);
+            self.written.store(written, Release);
+            receiver.ring();
+            if written == count {
+                return;
+            }
+            self.sender.wait(|| written < self.read.load(Acquire) + capacity);
+        }
+    }
+
+    fn left(&self, read: usize) -> usize {
+        self.written.load(Acquire) - read
+    }
+
+    fn receive(&self, read: &mut usize, allowance: usize, capacity: usize) {
+        let mut taken = 0;
+        while taken < allowance && self.left(*read) > 0 {
+            (taken, *read) = (taken + 1, *read + 1);
+            self.read.store(*read, Release);
+        }
+        if taken > 0 && bell::may_have_been_full(taken, || self.left(*read), capacity) {
+            self.sender.ring();
+        }
+    }
+}
+
+/// Each of the senders has `count` pieces of mail for one receiver, which takes `allowance` from a ring in a turn.
+fn check(senders: usize, count: usize, capacity: usize, allowance: usize) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(move || {
+        let door = Arc::new(Door::default());
+        let mut rings: Vec<_> = (0..senders).map(|_| (Arc::new(Ring::default()), 0)).collect();
+        let spawn = |(ring, _): &(Arc<Ring>, usize)| {
+            let (ring, door) = (ring.clone(), door.clone());
+            thread::spawn(move || ring.send_all(count, capacity, &door))
+        };
+        let threads: Vec<_> = rings.iter().map(spawn).collect();
+        while rings.iter().any(|(_, read)| *read < count) {
+            door.wait(|| rings.iter().any(|(ring, read)| ring.left(*read) > 0));
+            rings.iter_mut().for_each(|(ring, read)| ring.receive(read, allowance, capacity));
+        }
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert!(rings.iter().all(|(ring, read)| ring.left(*read) == 0));
+    });
+}
+
+#[test]
+fn mail_wakes_its_receiver() {
+    check(1, 1, 2, 2);
+}
+
+#[test]
+fn two_senders_share_a_bell() {
+    check(2, 1, 2, 2);
+}
+
+#[test]
+fn room_in_a_full_ring_wakes_its_sender() {
+    check(1, 3, 1, 2);
+}
+
+#[test]
+fn so_does_room_in_a_ring_that_is_only_partly_read() {
+    check(1, 4, 2, 1);
+}
