@@ -1,10 +1,10 @@
 // Where the console starts: it shows the login form or the views, and switches between them.
 
-import { ApiError, post } from "./shared/api.js";
-import { h, replace } from "./shared/dom.js";
-import { textField } from "./shared/fields.js";
-import { form } from "./shared/form.js";
-import { refreshSession } from "./shared/session.js";
+import { ApiError, post } from "./common/api.js";
+import { h, replace } from "./common/dom.js";
+import { textField } from "./common/fields.js";
+import { form } from "./common/form.js";
+import { refreshSession } from "./common/session.js";
 import { brand, openShell } from "./shell.js";
 
 /** Set while there may be a login to resume. Without it, asking the broker would only earn a refusal. */

@@ -15,7 +15,7 @@ import { queueList } from "./views/queues.js";
 import { userList, userPage } from "./views/users.js";
 import { vhostList, vhostPage } from "./views/vhosts.js";
 
-/** @typedef {(page: import("./shared/page.js").Page, ...names: string[]) => import("./shared/dom.js").Child} View */
+/** @typedef {(page: import("./common/page.js").Page, ...names: string[]) => import("./common/dom.js").Child} View */
 
 /**
  * @typedef {object} Route

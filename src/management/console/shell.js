@@ -1,16 +1,16 @@
 // What surrounds every view: the menu, the choice of virtual host, and warnings about the broker.
 
 import { MENU } from "./routes.js";
-import { ApiError, abandonReads, get } from "./shared/api.js";
-import { h, patch, replace, svg } from "./shared/dom.js";
-import { select } from "./shared/fields.js";
-import { go, href } from "./shared/links.js";
-import { Page } from "./shared/page.js";
-import { button, empty, heading } from "./shared/parts.js";
-import { may, refreshSession, session } from "./shared/session.js";
+import { ApiError, abandonReads, get } from "./common/api.js";
+import { h, patch, replace, svg } from "./common/dom.js";
+import { select } from "./common/fields.js";
+import { go, href } from "./common/links.js";
+import { Page } from "./common/page.js";
+import { button, empty, heading } from "./common/parts.js";
+import { may, refreshSession, session } from "./common/session.js";
 
 /** @import { Route } from "./routes.js" */
-/** @import { Overview } from "./shared/types.js" */
+/** @import { Overview } from "./common/types.js" */
 
 const CHECK_MILLIS = 5000;
 

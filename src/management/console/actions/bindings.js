@@ -1,14 +1,14 @@
 // Adding, listing and removing bindings.
 
-import { post, remove, suggestions } from "../shared/api.js";
-import { choiceField, fieldRow, nameField, tableField, textField } from "../shared/fields.js";
-import { confirm, openForm } from "../shared/form.js";
-import { exchangeLink, queueLink } from "../shared/links.js";
-import { badge, button, code, entries, muted } from "../shared/parts.js";
-import { table } from "../shared/table.js";
+import { post, remove, suggestions } from "../common/api.js";
+import { choiceField, fieldRow, nameField, tableField, textField } from "../common/fields.js";
+import { confirm, openForm } from "../common/form.js";
+import { exchangeLink, queueLink } from "../common/links.js";
+import { badge, button, code, entries, muted } from "../common/parts.js";
+import { table } from "../common/table.js";
 import { exchangeField } from "./declare.js";
 
-/** @import { Binding } from "../shared/types.js" */
+/** @import { Binding } from "../common/types.js" */
 
 /** @param {string} vhost @param {Partial<Binding>} [given] */
 export function bind(vhost, { source: from, destination: to, destination_type: kind = "queue" } = {}) {

@@ -1,6 +1,6 @@
 // Declaring queues and exchanges.
 
-import { put, suggestions } from "../shared/api.js";
+import { put, suggestions } from "../common/api.js";
 import {
   checkField,
   choiceField,
@@ -11,14 +11,14 @@ import {
   numberField,
   tableField,
   textField,
-} from "../shared/fields.js";
-import { openForm } from "../shared/form.js";
-import { session } from "../shared/session.js";
+} from "../common/fields.js";
+import { openForm } from "../common/form.js";
+import { session } from "../common/session.js";
 
 /** @param {string} value */
 export const vhostField = (value) => choiceField("Virtual host", session.vhosts, { value, required: true });
 
-/** @param {string} label @param {() => string} vhost @param {import("../shared/fields.js").Options} [options] */
+/** @param {string} label @param {() => string} vhost @param {import("../common/fields.js").Options} [options] */
 export const exchangeField = (label, vhost, options) =>
   nameField(label, (typed) => suggestions(["exchanges", vhost()], typed), options);
 

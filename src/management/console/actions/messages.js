@@ -1,7 +1,7 @@
 // Publishing messages, and getting them from a queue.
 
-import { post } from "../shared/api.js";
-import { h, replace } from "../shared/dom.js";
+import { post } from "../common/api.js";
+import { h, replace } from "../common/dom.js";
 import {
   areaField,
   checkField,
@@ -12,13 +12,13 @@ import {
   numberField,
   tableField,
   textField,
-} from "../shared/fields.js";
-import { openForm } from "../shared/form.js";
-import { exchangeName, plural } from "../shared/format.js";
-import { exchangeSegment } from "../shared/links.js";
-import { messageView } from "../shared/message.js";
+} from "../common/fields.js";
+import { openForm } from "../common/form.js";
+import { exchangeName, plural } from "../common/format.js";
+import { exchangeSegment } from "../common/links.js";
+import { messageView } from "../common/message.js";
 
-/** @import { Message, Table } from "../shared/types.js" */
+/** @import { Message, Table } from "../common/types.js" */
 
 /** @param {string} vhost @param {string} exchange @param {{ key?: string, headers?: Table }} [given] */
 export function publish(vhost, exchange, given = {}) {

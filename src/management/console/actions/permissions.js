@@ -1,17 +1,17 @@
 // The permissions of one user, or in one virtual host.
 
-import { put, remove, suggestions } from "../shared/api.js";
-import { fieldRow, nameField, textField } from "../shared/fields.js";
-import { confirm, openForm } from "../shared/form.js";
-import { userLink, vhostLink } from "../shared/links.js";
-import { shortList } from "../shared/list.js";
-import { button, card, code, empty, muted, note } from "../shared/parts.js";
-import { table } from "../shared/table.js";
+import { put, remove, suggestions } from "../common/api.js";
+import { fieldRow, nameField, textField } from "../common/fields.js";
+import { confirm, openForm } from "../common/form.js";
+import { userLink, vhostLink } from "../common/links.js";
+import { shortList } from "../common/list.js";
+import { button, card, code, empty, muted, note } from "../common/parts.js";
+import { table } from "../common/table.js";
 import { exchangeField, vhostField } from "./declare.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Column } from "../shared/table.js" */
-/** @import { Permission, TopicPermission } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Column } from "../common/table.js" */
+/** @import { Permission, TopicPermission } from "../common/types.js" */
 
 /** @param {{ user?: string, vhost?: string }} given */
 function grantee(given) {

@@ -1,10 +1,10 @@
 // Turns a topology, and the route of a message through it, into boxes and the edges between them.
 
-import { brief, exchangeName, literal, plural, rate } from "../shared/format.js";
-import { rateOf } from "../shared/types.js";
+import { brief, exchangeName, literal, plural, rate } from "../common/format.js";
+import { rateOf } from "../common/types.js";
 import { bindingId, isBuiltIn } from "./topology.js";
 
-/** @import { Binding, Exchange, Explanation, Queue } from "../shared/types.js" */
+/** @import { Binding, Exchange, Explanation, Queue } from "../common/types.js" */
 /** @import { Topology } from "./topology.js" */
 
 /**

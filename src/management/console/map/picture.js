@@ -1,6 +1,6 @@
 // Draws a laid-out graph: edges in SVG, under boxes that are ordinary buttons.
 
-import { h, svg } from "../shared/dom.js";
+import { h, svg } from "../common/dom.js";
 import { LABEL_WIDTH, layOut } from "./layout.js";
 
 /** @import { Graph } from "./graph.js" */

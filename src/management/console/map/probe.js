@@ -2,15 +2,15 @@
 
 import { exchangeField } from "../actions/declare.js";
 import { publish } from "../actions/messages.js";
-import { named, post, reasonOf } from "../shared/api.js";
-import { h } from "../shared/dom.js";
-import { tableField, textField } from "../shared/fields.js";
-import { plural } from "../shared/format.js";
-import { queueLink } from "../shared/links.js";
-import { announce } from "../shared/parts.js";
+import { named, post, reasonOf } from "../common/api.js";
+import { h } from "../common/dom.js";
+import { tableField, textField } from "../common/fields.js";
+import { plural } from "../common/format.js";
+import { queueLink } from "../common/links.js";
+import { announce } from "../common/parts.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Explanation, Table } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Explanation, Table } from "../common/types.js" */
 
 /** @typedef {{ route?: Explanation, problem?: string }} Trace */
 
@@ -116,7 +116,7 @@ export class Probe {
   }
 }
 
-/** @param {string} tone @param {import("../shared/dom.js").Child[]} words */
+/** @param {string} tone @param {import("../common/dom.js").Child[]} words */
 const say = (tone, ...words) => h("p", { class: `verdict ${tone}`, role: "status" }, words);
 
 /** Where the message would end up, in a sentence. @param {string} vhost @param {Trace} trace */

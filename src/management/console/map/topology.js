@@ -1,9 +1,9 @@
 // Loads what the map shows: a whole virtual host if it is small, and otherwise what lies around one object.
 
-import { firstPage, named } from "../shared/api.js";
-import { exchangeSegment } from "../shared/links.js";
+import { firstPage, named } from "../common/api.js";
+import { exchangeSegment } from "../common/links.js";
 
-/** @import { Binding, Exchange, Explanation, Paged, Queue } from "../shared/types.js" */
+/** @import { Binding, Exchange, Explanation, Paged, Queue } from "../common/types.js" */
 
 /** @typedef {{ kind: "exchange" | "queue", name: string }} Place */
 

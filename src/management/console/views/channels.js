@@ -1,15 +1,15 @@
-import { countColumn, rateColumn, vhostColumn } from "../shared/columns.js";
-import { count } from "../shared/format.js";
-import { channelLink, connectionLink } from "../shared/links.js";
-import { pagedList } from "../shared/list.js";
-import { badge, badges, card, columns, crumbs, empty, facts, heading, note, state } from "../shared/parts.js";
-import { RATES, Watch } from "../shared/timeline.js";
-import { rateOf } from "../shared/types.js";
+import { countColumn, rateColumn, vhostColumn } from "../common/columns.js";
+import { count } from "../common/format.js";
+import { channelLink, connectionLink } from "../common/links.js";
+import { pagedList } from "../common/list.js";
+import { badge, badges, card, columns, crumbs, empty, facts, heading, note, state } from "../common/parts.js";
+import { RATES, Watch } from "../common/timeline.js";
+import { rateOf } from "../common/types.js";
 import { consumerTable } from "./consumers.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Column } from "../shared/table.js" */
-/** @import { Channel } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Column } from "../common/table.js" */
+/** @import { Channel } from "../common/types.js" */
 
 /** @param {Channel} channel */
 const mode = (channel) => badges(channel.confirm && badge("confirms"), channel.transactional && badge("transactions"));

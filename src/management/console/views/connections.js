@@ -1,10 +1,10 @@
-import { request } from "../shared/api.js";
-import { countColumn, vhostColumn } from "../shared/columns.js";
-import { textField } from "../shared/fields.js";
-import { openForm } from "../shared/form.js";
-import { brief, bytes, count, literal, moment } from "../shared/format.js";
-import { connectionLink, go } from "../shared/links.js";
-import { pagedList, shortList } from "../shared/list.js";
+import { request } from "../common/api.js";
+import { countColumn, vhostColumn } from "../common/columns.js";
+import { textField } from "../common/fields.js";
+import { openForm } from "../common/form.js";
+import { brief, bytes, count, literal, moment } from "../common/format.js";
+import { connectionLink, go } from "../common/links.js";
+import { pagedList, shortList } from "../common/list.js";
 import {
   badge,
   button,
@@ -18,15 +18,15 @@ import {
   muted,
   note,
   state,
-} from "../shared/parts.js";
-import { may, session } from "../shared/session.js";
-import { table } from "../shared/table.js";
-import { Watch } from "../shared/timeline.js";
+} from "../common/parts.js";
+import { may, session } from "../common/session.js";
+import { table } from "../common/table.js";
+import { Watch } from "../common/timeline.js";
 import { channelColumns } from "./channels.js";
 
-/** @import { Figure } from "../shared/format.js" */
-/** @import { Page } from "../shared/page.js" */
-/** @import { Channel, Connection } from "../shared/types.js" */
+/** @import { Figure } from "../common/format.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Channel, Connection } from "../common/types.js" */
 
 /** @param {Figure} value */
 const throughput = (value) => `${bytes(value ?? 0)}/s`;

@@ -1,15 +1,15 @@
-import { within } from "../shared/api.js";
-import { countColumn } from "../shared/columns.js";
-import { count } from "../shared/format.js";
-import { channelLink, queueLink } from "../shared/links.js";
-import { pagedList } from "../shared/list.js";
-import { badge, badges, code, empty, entries, heading, muted, note } from "../shared/parts.js";
-import { spansVhosts } from "../shared/session.js";
-import { table } from "../shared/table.js";
+import { within } from "../common/api.js";
+import { countColumn } from "../common/columns.js";
+import { count } from "../common/format.js";
+import { channelLink, queueLink } from "../common/links.js";
+import { pagedList } from "../common/list.js";
+import { badge, badges, code, empty, entries, heading, muted, note } from "../common/parts.js";
+import { spansVhosts } from "../common/session.js";
+import { table } from "../common/table.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Column } from "../shared/table.js" */
-/** @import { Consumer } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Column } from "../common/table.js" */
+/** @import { Consumer } from "../common/types.js" */
 
 const SHOWN_WITH_OWNER = 25;
 

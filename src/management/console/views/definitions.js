@@ -1,11 +1,11 @@
-import { request, within } from "../shared/api.js";
-import { h } from "../shared/dom.js";
-import { choiceField, textField } from "../shared/fields.js";
-import { confirm, form } from "../shared/form.js";
-import { card, columns, heading } from "../shared/parts.js";
-import { session } from "../shared/session.js";
+import { request, within } from "../common/api.js";
+import { h } from "../common/dom.js";
+import { choiceField, textField } from "../common/fields.js";
+import { confirm, form } from "../common/form.js";
+import { card, columns, heading } from "../common/parts.js";
+import { session } from "../common/session.js";
 
-/** @import { Page } from "../shared/page.js" */
+/** @import { Page } from "../common/page.js" */
 
 /** @param {string} label @param {string} value */
 const scopeField = (label, value) => choiceField(label, [["", "The whole broker"], ...session.vhosts], { value });

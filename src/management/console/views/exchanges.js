@@ -1,20 +1,20 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { declareExchange } from "../actions/declare.js";
 import { publish } from "../actions/messages.js";
-import { remove, within } from "../shared/api.js";
-import { features, rateColumn, vhostColumn } from "../shared/columns.js";
-import { confirm } from "../shared/form.js";
-import { exchangeName } from "../shared/format.js";
-import { exchangeLink, go, policyLink } from "../shared/links.js";
-import { pagedList, shortList } from "../shared/list.js";
-import { button, card, columns, crumbs, empty, entries, facts, heading, note } from "../shared/parts.js";
-import { peekCard } from "../shared/peek.js";
-import { homeVhost } from "../shared/session.js";
-import { RATES, Watch } from "../shared/timeline.js";
-import { rateOf } from "../shared/types.js";
+import { remove, within } from "../common/api.js";
+import { features, rateColumn, vhostColumn } from "../common/columns.js";
+import { confirm } from "../common/form.js";
+import { exchangeName } from "../common/format.js";
+import { exchangeLink, go, policyLink } from "../common/links.js";
+import { pagedList, shortList } from "../common/list.js";
+import { button, card, columns, crumbs, empty, entries, facts, heading, note } from "../common/parts.js";
+import { peekCard } from "../common/peek.js";
+import { homeVhost } from "../common/session.js";
+import { RATES, Watch } from "../common/timeline.js";
+import { rateOf } from "../common/types.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Binding, Exchange } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Binding, Exchange } from "../common/types.js" */
 
 /** @param {Page} page */
 export function exchangeList(page) {

@@ -1,17 +1,17 @@
-import { firstPage, get, within } from "../shared/api.js";
-import { vhostColumn } from "../shared/columns.js";
-import { h } from "../shared/dom.js";
-import { clock, exchangeName, micros } from "../shared/format.js";
-import { exchangeSegment, href, queueLink } from "../shared/links.js";
-import { shortList } from "../shared/list.js";
-import { badge, card, code, columns, empty, heading, muted, note, segments } from "../shared/parts.js";
-import { distributionChart, percentileColumns, percentileLines } from "../shared/percentiles.js";
-import { may } from "../shared/session.js";
-import { table } from "../shared/table.js";
-import { BrokerHistory, TIMES } from "../shared/timeline.js";
+import { firstPage, get, within } from "../common/api.js";
+import { vhostColumn } from "../common/columns.js";
+import { h } from "../common/dom.js";
+import { clock, exchangeName, micros } from "../common/format.js";
+import { exchangeSegment, href, queueLink } from "../common/links.js";
+import { shortList } from "../common/list.js";
+import { badge, card, code, columns, empty, heading, muted, note, segments } from "../common/parts.js";
+import { distributionChart, percentileColumns, percentileLines } from "../common/percentiles.js";
+import { may } from "../common/session.js";
+import { table } from "../common/table.js";
+import { BrokerHistory, TIMES } from "../common/timeline.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Drop, Measure, Paged, Queue, Reactor } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Drop, Measure, Paged, Queue, Reactor } from "../common/types.js" */
 
 const SLOWEST_QUEUES = 10;
 const LONG_TURNS = 10;
@@ -30,7 +30,7 @@ export function latency(page) {
   const history = new BrokerHistory(page);
 
   const load = async () => {
-    /** @type {[Reactor[], Paged<Queue>, import("../shared/dom.js").Child, unknown]} */
+    /** @type {[Reactor[], Paged<Queue>, import("../common/dom.js").Child, unknown]} */
     const [reactors, queues, drops] = await Promise.all([
       may("monitoring") ? get(["reactors"]) : [],
       firstPage(within("queues", page.vhost), SLOWEST_QUEUES, { sort: "latency.wait.p99", sort_reverse: true }),

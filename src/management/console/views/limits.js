@@ -1,15 +1,15 @@
 import { vhostField } from "../actions/declare.js";
-import { get, put, remove, suggestions, within } from "../shared/api.js";
-import { choiceField, fieldRow, nameField, numberField } from "../shared/fields.js";
-import { confirm, openForm } from "../shared/form.js";
-import { count } from "../shared/format.js";
-import { userLink, vhostLink } from "../shared/links.js";
-import { button, card, columns, empty, heading } from "../shared/parts.js";
-import { homeVhost } from "../shared/session.js";
-import { table } from "../shared/table.js";
+import { get, put, remove, suggestions, within } from "../common/api.js";
+import { choiceField, fieldRow, nameField, numberField } from "../common/fields.js";
+import { confirm, openForm } from "../common/form.js";
+import { count } from "../common/format.js";
+import { userLink, vhostLink } from "../common/links.js";
+import { button, card, columns, empty, heading } from "../common/parts.js";
+import { homeVhost } from "../common/session.js";
+import { table } from "../common/table.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Limits } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Limits } from "../common/types.js" */
 
 const KINDS = {
   vhost: {

@@ -4,17 +4,17 @@ import { graphOf } from "../map/graph.js";
 import { legend, picture, reveal } from "../map/picture.js";
 import { Probe, verdict } from "../map/probe.js";
 import { loadTopology } from "../map/topology.js";
-import { named, suggestions } from "../shared/api.js";
-import { h } from "../shared/dom.js";
-import { choiceField, fieldRow, nameField } from "../shared/fields.js";
-import { openForm } from "../shared/form.js";
-import { count, exchangeName } from "../shared/format.js";
-import { exchangeSegment, go } from "../shared/links.js";
-import { button, card, empty, heading, note } from "../shared/parts.js";
-import { homeVhost } from "../shared/session.js";
+import { named, suggestions } from "../common/api.js";
+import { h } from "../common/dom.js";
+import { choiceField, fieldRow, nameField } from "../common/fields.js";
+import { openForm } from "../common/form.js";
+import { count, exchangeName } from "../common/format.js";
+import { exchangeSegment, go } from "../common/links.js";
+import { button, card, empty, heading, note } from "../common/parts.js";
+import { homeVhost } from "../common/session.js";
 
 /** @import { Place, Topology } from "../map/topology.js" */
-/** @import { Page } from "../shared/page.js" */
+/** @import { Page } from "../common/page.js" */
 
 /** @param {string} [id] A box's. @returns {Place | undefined} */
 function placeOf(id = "") {

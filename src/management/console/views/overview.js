@@ -1,15 +1,15 @@
-import { get } from "../shared/api.js";
-import { h } from "../shared/dom.js";
-import { bytes, count, micros, millis, percent } from "../shared/format.js";
-import { href } from "../shared/links.js";
-import { card, code, columns, facts, heading, meter, muted, stats } from "../shared/parts.js";
-import { percentileLines } from "../shared/percentiles.js";
-import { may } from "../shared/session.js";
-import { table } from "../shared/table.js";
-import { BrokerHistory, TIMES } from "../shared/timeline.js";
+import { get } from "../common/api.js";
+import { h } from "../common/dom.js";
+import { bytes, count, micros, millis, percent } from "../common/format.js";
+import { href } from "../common/links.js";
+import { card, code, columns, facts, heading, meter, muted, stats } from "../common/parts.js";
+import { percentileLines } from "../common/percentiles.js";
+import { may } from "../common/session.js";
+import { table } from "../common/table.js";
+import { BrokerHistory, TIMES } from "../common/timeline.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { BrokerNode, Overview, Reactor } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { BrokerNode, Overview, Reactor } from "../common/types.js" */
 
 /** @param {Page} page */
 export function overview(page) {

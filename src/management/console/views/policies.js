@@ -1,16 +1,16 @@
 import { exchangeField, vhostField } from "../actions/declare.js";
-import { put, refuseIfTaken, remove, within } from "../shared/api.js";
-import { vhostColumn } from "../shared/columns.js";
-import { choiceField, fieldRow, filledIn, folded, numberField, tableField, textField } from "../shared/fields.js";
-import { confirm, openForm } from "../shared/form.js";
-import { filterBar, filterOf, shortList } from "../shared/list.js";
-import { badge, button, card, code, empty, entries, heading, note } from "../shared/parts.js";
-import { homeVhost, may } from "../shared/session.js";
-import { table } from "../shared/table.js";
+import { put, refuseIfTaken, remove, within } from "../common/api.js";
+import { vhostColumn } from "../common/columns.js";
+import { choiceField, fieldRow, filledIn, folded, numberField, tableField, textField } from "../common/fields.js";
+import { confirm, openForm } from "../common/form.js";
+import { filterBar, filterOf, shortList } from "../common/list.js";
+import { badge, button, card, code, empty, entries, heading, note } from "../common/parts.js";
+import { homeVhost, may } from "../common/session.js";
+import { table } from "../common/table.js";
 
-/** @import { Field } from "../shared/fields.js" */
-/** @import { Page } from "../shared/page.js" */
-/** @import { Policy, Table } from "../shared/types.js" */
+/** @import { Field } from "../common/fields.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Policy, Table } from "../common/types.js" */
 
 /** @typedef {{ list: string, noun: string, tag: "policymaker" | "administrator" }} Kind */
 

@@ -1,20 +1,20 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { getMessages, publish } from "../actions/messages.js";
-import { remove } from "../shared/api.js";
-import { features } from "../shared/columns.js";
-import { confirm } from "../shared/form.js";
-import { bytes, count, micros } from "../shared/format.js";
-import { exchangeLink, go, policyLink } from "../shared/links.js";
-import { shortList } from "../shared/list.js";
-import { button, card, columns, crumbs, entries, facts, heading, note, state, stats } from "../shared/parts.js";
-import { peekCard } from "../shared/peek.js";
-import { distributionChart, gainLines } from "../shared/percentiles.js";
-import { COUNTS, RATES, TIMES, Watch } from "../shared/timeline.js";
-import { rateOf } from "../shared/types.js";
+import { remove } from "../common/api.js";
+import { features } from "../common/columns.js";
+import { confirm } from "../common/form.js";
+import { bytes, count, micros } from "../common/format.js";
+import { exchangeLink, go, policyLink } from "../common/links.js";
+import { shortList } from "../common/list.js";
+import { button, card, columns, crumbs, entries, facts, heading, note, state, stats } from "../common/parts.js";
+import { peekCard } from "../common/peek.js";
+import { distributionChart, gainLines } from "../common/percentiles.js";
+import { COUNTS, RATES, TIMES, Watch } from "../common/timeline.js";
+import { rateOf } from "../common/types.js";
 import { consumerTable } from "./consumers.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Binding, Queue } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Binding, Queue } from "../common/types.js" */
 
 /** @param {Page} page @param {string} vhost @param {string} name */
 export function queuePage(page, vhost, name) {

@@ -1,14 +1,14 @@
 import { declareQueue } from "../actions/declare.js";
-import { within } from "../shared/api.js";
-import { countColumn, features, rateColumn, vhostColumn } from "../shared/columns.js";
-import { micros } from "../shared/format.js";
-import { queueLink } from "../shared/links.js";
-import { pagedList } from "../shared/list.js";
-import { button, empty, heading } from "../shared/parts.js";
-import { homeVhost } from "../shared/session.js";
+import { within } from "../common/api.js";
+import { countColumn, features, rateColumn, vhostColumn } from "../common/columns.js";
+import { micros } from "../common/format.js";
+import { queueLink } from "../common/links.js";
+import { pagedList } from "../common/list.js";
+import { button, empty, heading } from "../common/parts.js";
+import { homeVhost } from "../common/session.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Queue } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Queue } from "../common/types.js" */
 
 /** @param {Page} page */
 export function queueList(page) {

@@ -1,14 +1,14 @@
 import { permissionCards } from "../actions/permissions.js";
-import { get, put, refuseIfTaken, remove } from "../shared/api.js";
-import { checkField, choiceField, fieldRow, textField } from "../shared/fields.js";
-import { confirm, openForm } from "../shared/form.js";
-import { go, userLink } from "../shared/links.js";
-import { pagedList } from "../shared/list.js";
-import { badge, badges, button, card, crumbs, empty, facts, heading, muted } from "../shared/parts.js";
-import { session } from "../shared/session.js";
+import { get, put, refuseIfTaken, remove } from "../common/api.js";
+import { checkField, choiceField, fieldRow, textField } from "../common/fields.js";
+import { confirm, openForm } from "../common/form.js";
+import { go, userLink } from "../common/links.js";
+import { pagedList } from "../common/list.js";
+import { badge, badges, button, card, crumbs, empty, facts, heading, muted } from "../common/parts.js";
+import { session } from "../common/session.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Permission, User } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Permission, User } from "../common/types.js" */
 
 const VHOSTS_NAMED = 4;
 const TAGS = {

@@ -1,15 +1,15 @@
 import { permissionCards } from "../actions/permissions.js";
-import { get, put, refuseIfTaken, remove } from "../shared/api.js";
-import { countColumn, rateColumn } from "../shared/columns.js";
-import { choiceField, fieldRow, textField } from "../shared/fields.js";
-import { confirm, openForm } from "../shared/form.js";
-import { go, vhostLink } from "../shared/links.js";
-import { pagedList } from "../shared/list.js";
-import { badge, badges, button, card, columns, crumbs, empty, facts, heading, muted } from "../shared/parts.js";
-import { BrokerHistory } from "../shared/timeline.js";
+import { get, put, refuseIfTaken, remove } from "../common/api.js";
+import { countColumn, rateColumn } from "../common/columns.js";
+import { choiceField, fieldRow, textField } from "../common/fields.js";
+import { confirm, openForm } from "../common/form.js";
+import { go, vhostLink } from "../common/links.js";
+import { pagedList } from "../common/list.js";
+import { badge, badges, button, card, columns, crumbs, empty, facts, heading, muted } from "../common/parts.js";
+import { BrokerHistory } from "../common/timeline.js";
 
-/** @import { Page } from "../shared/page.js" */
-/** @import { Vhost } from "../shared/types.js" */
+/** @import { Page } from "../common/page.js" */
+/** @import { Vhost } from "../common/types.js" */
 
 /** @param {Vhost} vhost */
 const tagBadges = ({ tags }) => (tags.length > 0 ? badges(tags.map((tag) => badge(tag))) : null);
