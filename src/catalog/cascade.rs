@@ -76,6 +76,14 @@ fn refuse(reason: String) -> Next {
     Err(ReplyCode::PreconditionFailed.because(reason))
 }
 
+fn check_room(vhost: &VhostRecord, queue: &Queue) -> Result<(), Exception> {
+    let reached = vhost.definition.max_queues.filter(|limit| vhost.queues.len() as u64 >= *limit);
+    reached.map_or(Ok(()), |limit| {
+        let reason = format!("cannot declare {queue}: the vhost's queue limit ({limit}) is reached");
+        Err(ReplyCode::PreconditionFailed.because(reason))
+    })
+}
+
 impl<'a> Cascade<'a> {
     pub fn step(mut self, step: Step) -> Next {
         match step {
@@ -101,6 +109,7 @@ impl<'a> Cascade<'a> {
                 }
             }
             Step::AddShard(queue, reactor) => {
+                check_room(self.vhost(&queue.vhost)?, &queue)?;
                 return Ok(Some(Change::Put(Definition::Queue(self.placer.place_on(&queue, reactor)))));
             }
             Step::Shard(vhost, exchange) => self.shard(self.vhost(&vhost)?, &exchange)?,
@@ -162,9 +171,7 @@ impl<'a> Cascade<'a> {
                 if let Some(current) = self.catalog.queue_named(&queue.vhost, &queue.name) {
                     return queue.check_same(&current.definition).map(|()| None);
                 }
-                if let Some(limit) = vhost.definition.max_queues.filter(|limit| vhost.queues.len() as u64 >= *limit) {
-                    return refuse(format!("cannot declare {queue}: the vhost's queue limit ({limit}) is reached"));
-                }
+                check_room(vhost, queue)?;
                 *queue = self.placer.place(queue, vhost.settings(queue).locator, self.declarer);
             }
             (Definition::Binding(binding), Some(vhost)) => {

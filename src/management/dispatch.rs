@@ -1,4 +1,5 @@
-//! From a request to its handler: the route, the login, the role and the vhost are checked here, before the body is read.
+//! From a request to its handler: the route, the login, the role and the vhost are checked here, before the body is read
+//! and again after it.
 //!
 //! Paths are matched here and not by axum, since a name may be empty or not be UTF-8.
 
@@ -22,6 +23,7 @@ use super::json::short;
 use super::login::{self, Role};
 use super::node::Node;
 use super::routes::{ROUTES, Route};
+use super::seats::Activity;
 use super::serve::Client;
 use crate::amqp::Name;
 
@@ -46,9 +48,15 @@ fn match_path(route: &Route, path: &str) -> Option<Parts> {
     segments.next().is_none().then_some(parts)
 }
 
-fn find_route(method: &Method, path: &str) -> Result<(&'static Route, Parts)> {
+fn find_route(node: &Node, method: &Method, path: &str) -> Result<(&'static Route, Parts)> {
     let method = if method == Method::HEAD { "GET" } else { method.as_str() };
-    let mut matching = ROUTES.iter().filter_map(|route| Some((route, match_path(route, path)?))).peekable();
+    let is_hidden =
+        |route: &Route| route.path == "queues/detailed" && node.catalog().vhost_named(b"detailed").is_some();
+    let mut matching = ROUTES
+        .iter()
+        .filter(|route| !is_hidden(route))
+        .filter_map(|route| Some((route, match_path(route, path)?)))
+        .peekable();
     matching.peek().ok_or_else(|| Error::missing("such route"))?;
     let not_allowed = || Error::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"));
     matching.find(|(route, _)| route.method == method).ok_or_else(not_allowed)
@@ -89,7 +97,13 @@ async fn read(body: &mut Body, limit: usize) -> Result<Vec<u8>> {
     receive(body, limit, BODY_PATIENCE, |piece| bytes.extend_from_slice(piece)).await.map(|()| bytes)
 }
 
-async fn answer(node: Arc<Node>, client: Client, request: request::Parts, body: &mut Body) -> Reply {
+async fn answer(
+    node: Arc<Node>,
+    client: Client,
+    activity: &Activity,
+    request: request::Parts,
+    body: &mut Body,
+) -> Reply {
     let path = request.uri.path().strip_prefix("/api/").unwrap_or_default();
     let path = path.strip_suffix('/').unwrap_or(path);
     if !request.method.is_safe() {
@@ -97,12 +111,15 @@ async fn answer(node: Arc<Node>, client: Client, request: request::Parts, body: 
     }
     node.catch_up();
     match (&request.method, path) {
-        (&Method::POST, "login") => return login::log_in(&node, &Input::parse(&read(body, LOGIN_MAX).await?)?, client),
+        (&Method::POST, "login") => {
+            return login::log_in(&node, &Input::parse(&read(body, LOGIN_MAX).await?)?, &request.headers, client);
+        }
         (&Method::POST, "logout") => return login::log_out(&node, &request.headers, client),
         _ => {}
     }
     let user = login::identify(&node, &request.headers, client)?;
-    let (route, parts) = find_route(&request.method, path)?;
+    let _work = activity.work();
+    let (route, parts) = find_route(&node, &request.method, path)?;
     route.role.check(&user)?;
     // A binding's properties key is longer than its routing key.
     parts.iter().filter(|(name, _)| *name != "key").try_for_each(|(_, part)| short("a name", part).map(drop))?;
@@ -116,6 +133,11 @@ async fn answer(node: Arc<Node>, client: Client, request: request::Parts, body: 
     let handling = tokio::spawn(async move {
         let is_edit = route.role == Role::Administrator && route.method != "GET";
         let _turn = if is_edit { Some(node.editing.lock().await) } else { None };
+        // The user may have lost their rights while the body came, or to the edit before this one.
+        node.catch_up();
+        call.user = login::identify(&node, &call.headers, client)?;
+        route.role.check(&call.user)?;
+        check_vhost(&call, route)?;
         (route.handler)(call).await
     });
     handling.await.map_err(Error::internal)?
@@ -135,10 +157,11 @@ pub fn finish(reply: Reply, is_from_page: bool) -> Response {
 pub async fn dispatch(
     State(node): State<Arc<Node>>,
     Extension(client): Extension<Client>,
+    Extension(activity): Extension<Arc<Activity>>,
     request: Request,
 ) -> Response {
     let (is_from_page, (request, mut body)) = (login::is_from_page(request.headers()), request.into_parts());
-    let mut response = finish(answer(node, client, request, &mut body).await, is_from_page);
+    let mut response = finish(answer(node, client, &activity, request, &mut body).await, is_from_page);
     // After a refusal the body is still to come. Cutting it off would cost the client the answer, or its next request.
     if receive(&mut body, DEFINITIONS_MAX, REFUSED_BODY_PATIENCE, |_| {}).await.is_err() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -1,11 +1,12 @@
 //! Who is asking: basic authentication for scripts, sessions for pages, and keeping other sites out.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header::{AUTHORIZATION, AsHeaderName, COOKIE, HOST, ORIGIN, SET_COOKIE};
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::IntoResponse;
 use base64::Engine;
@@ -17,7 +18,7 @@ use super::input::Input;
 use super::node::Node;
 use super::serve::Client;
 use crate::amqp::Name;
-use crate::catalog::{Password, User};
+use crate::catalog::{Change, Definition, Password, User};
 use crate::time::Time;
 
 /// Another site cannot send this header without our consent, which it never gets.
@@ -69,6 +70,17 @@ struct Session {
 pub struct Sessions(HashMap<String, Session>);
 
 impl Sessions {
+    /// Ends those of a user who is deleted or gets another password, so that undoing the change brings none back.
+    pub fn follow(&mut self, change: &Change) {
+        match change {
+            Change::Put(Definition::User(user)) => {
+                self.0.retain(|_, it| it.user != user.name || it.password == user.password)
+            }
+            Change::Delete(Definition::User(user)) => self.0.retain(|_, it| it.user != user.name),
+            _ => {}
+        }
+    }
+
     fn open(&mut self, user: &User, now: Time) -> Result<String> {
         self.0.retain(|_, session| now - session.last_used < SESSION_IDLE_MAX);
         let own = || self.0.iter().filter(|(_, session)| session.user == user.name);
@@ -120,19 +132,40 @@ fn token(headers: &HeaderMap, client: Client) -> Option<&str> {
     cookies.find_map(|cookie| cookie.trim().strip_prefix(&name)?.strip_prefix('='))
 }
 
-fn admit(user: Arc<User>, remote: SocketAddr) -> Result<Arc<User>> {
+/// Any site can point its own name at 127.0.0.1, and its pages then come from loopback and count as our own.
+fn is_browser_under_foreign_name(headers: &HeaderMap) -> bool {
+    let is_local = |host: &str| {
+        let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+        host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|it| it.to_canonical().is_loopback())
+    };
+    let authority = header(headers, HOST).and_then(|host| host.parse::<Authority>().ok());
+    (headers.contains_key(ORIGIN) || headers.contains_key("sec-fetch-site"))
+        && !authority.is_some_and(|it| is_local(it.host()))
+}
+
+fn admit(user: Arc<User>, headers: &HeaderMap, remote: SocketAddr) -> Result<Arc<User>> {
     if user.is_loopback_only() && !remote.ip().to_canonical().is_loopback() {
         return Err(Error::refused(format!("user '{}' can only log in from localhost", user.name)));
+    }
+    if user.is_loopback_only() && is_browser_under_foreign_name(headers) {
+        let reason = format!("in a browser, user '{}' can only log in at localhost or a loopback address", user.name);
+        return Err(Error::refused(reason));
     }
     Role::Management.check(&user).map(|()| user)
 }
 
-fn by_password(node: &Node, name: &[u8], password: &[u8], remote: SocketAddr) -> Result<Arc<User>> {
+fn by_password(
+    node: &Node,
+    name: &[u8],
+    password: &[u8],
+    headers: &HeaderMap,
+    remote: SocketAddr,
+) -> Result<Arc<User>> {
     let user = node.catalog().users.get(name).filter(|user| user.password.accepts(password)).cloned();
     if user.is_none() {
         tracing::warn!(user = ?Name::from(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
     }
-    admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, remote)
+    admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }
 
 fn by_session(node: &Node, token: &str) -> Option<Arc<User>> {
@@ -140,18 +173,22 @@ fn by_session(node: &Node, token: &str) -> Option<Arc<User>> {
     let session = sessions.0.get_mut(token).filter(|session| now - session.last_used < SESSION_IDLE_MAX)?;
     session.last_used = now;
     node.history().watch(now);
-    node.catalog().users.get(&session.user).filter(|user| user.password == session.password).cloned()
+    node.catalog().users.get(&session.user).cloned()
 }
 
 pub fn identify(node: &Node, headers: &HeaderMap, client: Client) -> Result<Arc<User>> {
     if let Some(token) = token(headers, client).filter(|_| is_from_page(headers)) {
-        return admit(by_session(node, token).ok_or_else(|| Error::refused("the session has ended"))?, client.remote);
+        return admit(
+            by_session(node, token).ok_or_else(|| Error::refused("the session has ended"))?,
+            headers,
+            client.remote,
+        );
     }
     let basic = header(headers, AUTHORIZATION).and_then(|line| line.split_once(' '));
     let basic = basic.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
     let pair = basic.and_then(|(_, pair)| STANDARD.decode(pair.trim()).ok()).unwrap_or_default();
     let colon = memchr::memchr(b':', &pair).ok_or_else(|| Error::refused("not logged in"))?;
-    by_password(node, &pair[..colon], &pair[colon + 1..], client.remote)
+    by_password(node, &pair[..colon], &pair[colon + 1..], headers, client.remote)
 }
 
 /// Without a path, the cookie is for the directory of the login route, wherever a proxy has put that.
@@ -164,9 +201,9 @@ fn describe(user: &User) -> axum::Json<serde_json::Value> {
     axum::Json(serde_json::json!({"name": user.name, "tags": user.tags, "is_internal_user": true}))
 }
 
-pub fn log_in(node: &Node, input: &Input, client: Client) -> Reply {
+pub fn log_in(node: &Node, input: &Input, headers: &HeaderMap, client: Client) -> Reply {
     let (name, password) = (input.required_text("username")?, input.required_text("password")?);
-    let user = by_password(node, name.as_bytes(), password.as_bytes(), client.remote)?;
+    let user = by_password(node, name.as_bytes(), password.as_bytes(), headers, client.remote)?;
     let token = node.sessions().open(&user, node.clock.now())?;
     Ok((cookie(client, &token, ""), describe(&user)).into_response())
 }
@@ -187,7 +224,7 @@ mod tests {
     #[test]
     fn guest_is_admitted_from_loopback_only_however_that_is_spelt() {
         let guest = Arc::new(User { name: "guest".into(), tags: vec!["management".into()], ..User::default() });
-        let admits = |remote: &str| admit(guest.clone(), remote.parse().unwrap()).is_ok();
+        let admits = |remote: &str| admit(guest.clone(), &HeaderMap::new(), remote.parse().unwrap()).is_ok();
         assert_eq!(["127.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(admits), [true; 3]);
         assert_eq!(["192.0.2.1:1", "[::ffff:192.0.2.1]:1"].map(admits), [false; 2]);
     }

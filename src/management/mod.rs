@@ -18,6 +18,7 @@ mod node;
 mod rates;
 mod reactors;
 mod routes;
+mod seats;
 mod serve;
 
 use std::io;

@@ -97,7 +97,10 @@ impl Node {
     pub fn catch_up(&self) {
         let mut catalog = self.catalog.write().unwrap_or_else(PoisonError::into_inner);
         for commit in lock(&self.commits).try_iter() {
-            commit.iter().for_each(|change| drop(catalog.apply(change)));
+            for change in commit.iter() {
+                catalog.apply(change);
+                self.sessions().follow(change);
+            }
         }
     }
 

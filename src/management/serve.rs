@@ -13,15 +13,15 @@ use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use super::Endpoint;
+use super::seats::{Activity, Seats, Watched};
 
-/// More wait to be accepted, so that HTTP cannot take the descriptors that AMQP needs.
-const CONNECTIONS_MAX: usize = 512;
 /// How long a connection may take over its next request's headers.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a client may take nothing of an answer.
+const WRITE_PATIENCE: Duration = Duration::from_secs(30);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long accepting rests after a failure, such as running out of descriptors.
 const REST: Duration = Duration::from_millis(100);
@@ -62,16 +62,18 @@ impl Doorway {
 
     pub async fn serve(self, router: Router) {
         let port = self.address().map_or(0, |address| address.port());
-        let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-        while let Ok(seat) = seats.clone().acquire_owned().await {
+        let mut seats = Seats::default();
+        loop {
             let Ok((stream, remote)) = self.listener.accept().await else {
                 tokio::time::sleep(REST).await;
                 continue;
             };
             let _ = stream.set_nodelay(true);
-            let router = router.clone().layer(Extension(Client { remote, port, is_encrypted: self.tls.is_some() }));
+            let (client, activity) = (Client { remote, port, is_encrypted: self.tls.is_some() }, Activity::start());
+            let stream = Watched::new(stream, activity.clone(), WRITE_PATIENCE);
+            let router = router.clone().layer(Extension(client)).layer(Extension(activity.clone()));
             let tls = self.tls.as_ref().map(|config| TlsAcceptor::from(config.load_full()));
-            tokio::spawn(async move {
+            let conversation = async move {
                 match tls {
                     None => converse(stream, router).await,
                     Some(tls) => {
@@ -80,8 +82,8 @@ impl Doorway {
                         }
                     }
                 }
-                drop(seat);
-            });
+            };
+            seats.admit(activity, conversation).await;
         }
     }
 }

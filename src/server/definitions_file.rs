@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Error, Server, text_file};
-use crate::catalog::{Catalog, Change, Definition};
+use crate::catalog::{Catalog, Change, Command, Definition};
 use crate::management::definitions::{self, Plan};
 
 pub struct DefinitionsFile<'a> {
@@ -19,7 +19,7 @@ impl<'a> DefinitionsFile<'a> {
         Ok(Self { path, json: text_file::read(path)? })
     }
 
-    /// A file that cannot be read counts as having some, so that it leaves no guest behind when its import fails.
+    /// A file that cannot be read counts as having some.
     pub fn has_users(&self) -> bool {
         #[derive(Deserialize)]
         struct Users {
@@ -28,12 +28,14 @@ impl<'a> DefinitionsFile<'a> {
         serde_json::from_str::<Users>(&self.json).map_or(true, |file| file.users.is_some_and(|users| !users.is_empty()))
     }
 
-    /// `stored` and `added` are what the server has so far.
-    pub fn import(self, server: &Server, stored: &[Change], added: Vec<Definition>) -> Result<(), Error> {
-        let (mut catalog, added) = (Catalog::default(), added.into_iter().map(Change::Put).collect::<Vec<_>>());
+    /// Adds `first` and the file to what is `stored`, in one job, so that a bad file leaves nothing behind.
+    pub fn import(self, server: &Server, stored: &[Change], first: Vec<Definition>) -> Result<(), Error> {
+        let (mut catalog, added) = (Catalog::default(), first.iter().cloned().map(Change::Put).collect::<Vec<_>>());
         stored.iter().chain(&added).for_each(|change| drop(catalog.apply(change)));
         let plan = definitions::plan(self.json.as_bytes(), &catalog);
-        let Plan { commands, entries } = plan.map_err(|cause| Error::in_file(self.path, cause))?;
+        let mut plan = plan.map_err(|cause| Error::in_file(self.path, cause))?;
+        plan.prepend(first.into_iter().map(Command::Put).collect(), "the default user");
+        let Plan { commands, entries } = plan;
         server.define(commands)?.map_err(|refusal| Error::in_file(self.path, entries.explain(&refusal)))?;
         Ok(())
     }

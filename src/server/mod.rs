@@ -87,9 +87,12 @@ impl Server {
         let first =
             config.first_user.clone().or_else(guest).map_or(Ok(Vec::new()), |user| user.definitions(&stored))?;
         // Every reactor answers this, so it also waits until all have started.
-        let outcome = server.define(first.iter().cloned().map(Command::Put).collect())?;
-        outcome.map_err(|refusal| Error::new(refusal.error.reason))?;
-        definitions.map(|file| file.import(&server, &stored, first)).transpose()?;
+        if let Some(file) = definitions {
+            file.import(&server, &stored, first)?;
+        } else {
+            let outcome = server.define(first.into_iter().map(Command::Put).collect())?;
+            outcome.map_err(|refusal| Error::new(refusal.error.reason))?;
+        }
         let gauges = server.launch_monitor(config, other_cores.clone())?;
 
         server.certificate_expiry =
@@ -236,5 +239,23 @@ impl Drop for Server {
         self.doors.iter().for_each(|door| door.post(Mail::Stop));
         // A thread that panicked has already said why.
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_definitions_file_leaves_no_first_user_behind() {
+        let home = tempfile::tempdir().unwrap();
+        let (mut config, file) = (Config::new(home.path().join("data")), home.path().join("definitions.json"));
+        let binding = r#"{"source": "lost", "destination": "q", "destination_type": "queue", "routing_key": ""}"#;
+        std::fs::write(&file, format!(r#"{{"bindings": [{binding}]}}"#)).unwrap();
+        config.definitions = Some(file);
+        assert!(Server::start(&config).unwrap_err().to_string().contains("bindings[0]"));
+
+        let directory = Directory::open(Arc::new(Disk), &config.data_dir).unwrap();
+        assert!(catalog::load(&directory.definitions().unwrap(), 1).unwrap().is_empty());
     }
 }

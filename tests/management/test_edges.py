@@ -1,8 +1,13 @@
 """Odd names, odd values, large bodies and long lists."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from urllib.parse import urlsplit
 
-from mgmt import ADMIN, Api, eventually, has, names, numbered
+import pytest
+
+from mgmt import ADMIN, API_ROOT, Api, eventually, has, names, numbered
 
 
 def publish(vhost, api=None, **properties):
@@ -79,3 +84,60 @@ def test_settings_show_what_is_in_force(admin, vhost):
     queue = has(admin.get(vhost.path("queues", "q")), {"dead_letter_exchange": "dead", "dead_letter_routing_key": None})
     expected = {"max-length": 3, "overflow": "drop-head", "message-ttl": 5000, "dead-letter-exchange": "dead"}
     assert queue["settings"] == expected
+
+
+@pytest.mark.parametrize(
+    "pattern, cause",
+    [
+        (r"(a\g<1>?\g<1>?\g<1>?)", "subroutine"),
+        (r"(?<n>a)(?=\g<n>)", "subroutine"),
+        (r"a\g<0>?", "recursion"),
+        ("a" * 16385, "16384 bytes"),
+        ("(a{2000}){2000}", "not a valid"),
+        ("(?=a{20000})" * 200, "not a valid"),
+    ],
+    ids=range(6),
+)
+def test_a_pattern_that_is_costly_to_compile_is_400(admin, vhost, pattern, cause):
+    listing = admin.call("GET", vhost.path("queues"), params={"name": pattern, "use_regex": "true"})
+    policy = admin.call("PUT", vhost.path("policies", "p"), {"pattern": pattern, "definition": {"max-length": 1}})
+    for response in (listing, policy):
+        assert response.status_code == 400 and cause in response.json()["reason"]
+
+
+def test_a_pattern_may_look_ahead(admin, vhost):
+    vhost.queue("jobs")
+    vhost.queue("tmp")
+    assert names(admin.get(vhost.path("queues"), name=r"^(?!tmp)\w{1,32}\b", use_regex="true")) == ["jobs"]
+
+
+def test_properties_must_fit_in_a_frame(admin, vhost):
+    vhost.queue("q")
+    most = (128 << 10) - 33
+    assert [publish(vhost, headers={"h": "x" * size}) for size in (most, most + 1)] == [200, 400]
+    assert vhost.drain("q") == ["m"]
+    assert admin.status("POST", vhost.path("exchanges", "amq.topic", "explain"), {"headers": {"h": "xx" * most}}) == 400
+
+
+def test_shards_count_against_the_queue_limit(admin, vhost):
+    admin.put(vhost.path("vhost-limits", "max-queues"), {"value": 2})
+    vhost.exchange("x", "x-modulus-hash")
+    for shards, status, queues in [(3, 400, 0), (2, 201, 2)]:
+        policy = {"pattern": "^x$", "definition": {"shards-per-node": shards}}
+        assert admin.status("PUT", vhost.path("policies", "p"), policy) == status
+        assert len(admin.get(vhost.path("queues"))) == queues
+
+
+def test_a_vhost_may_be_named_detailed(admin, vhost, make_vhost):
+    vhost.queue("elsewhere")
+    assert "elsewhere" in names(admin.get("queues/detailed"))
+    make_vhost("detailed").queue("q")
+    assert names(admin.get("queues/detailed")) == ["q"]
+
+
+def test_idle_sockets_make_way_oldest_first():
+    root = urlsplit(API_ROOT)
+    with ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection((root.hostname, root.port), 20)) for _ in range(520)]
+        assert Api(*ADMIN).get("whoami")["name"] == ADMIN[0]
+        assert idle[0].recv(1) == b""

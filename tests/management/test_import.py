@@ -68,3 +68,15 @@ def test_a_clients_binding_is_not_doubled_by_its_own_export(admin, vhost):
     vhost.channel.queue_bind("q", "amq.headers", "", {"size": 1, "colour": "red"})
     admin.post(vhost.path("definitions"), admin.get(vhost.path("definitions")))
     assert len(admin.get(vhost.path("exchanges", "amq.headers", "bindings", "source"))) == 1
+
+
+def test_the_queue_limit_of_a_file_takes_effect_last(admin, vhost):
+    limit = {"component": "vhost-limits", "name": "limits", "value": {"max-queues": 1}}
+    admin.post(vhost.path("definitions"), {"parameters": [limit], "queues": [{"name": "a"}, {"name": "b"}]})
+    assert names(admin.get(vhost.path("queues"))) == ["a", "b"]
+    assert admin.status("POST", vhost.path("definitions"), {"queues": [{"name": "c"}]}) == 400
+
+
+def test_an_export_replaces_bytes_that_are_not_utf8(admin, vhost):
+    admin.put(vhost.path("queues") + "/caf%E9")
+    assert names(admin.get(vhost.path("definitions"))["queues"]) == ["caf\ufffd"]

@@ -156,3 +156,27 @@ def test_history_covers_the_users_vhosts(admin, vhost, make_vhost, make_user):
     [seen, *_] = outsider.api.get("history", since=sample["timestamp"] - 1)
     has(seen, {"timestamp": sample["timestamp"], "messages_ready": 0, "rates": {"publish": 0}})
     assert "reactors" not in seen
+
+
+def test_explain_takes_only_so_many_keys(admin, vhost):
+    def status(count):
+        return admin.status(
+            "POST", vhost.path("exchanges", "amq.direct", "explain"), {"headers": {"CC": ["k"] * count}}
+        )
+
+    assert [status(64), status(65)] == [200, 400]
+    vhost.queue("q")
+    ends = {"source": "amq.direct", "destination": "q", "destination_type": "queue"}
+    admin.post(vhost.path("definitions"), {"bindings": [{**ends, "routing_key": key} for key in numbered(4000)]})
+    assert [status(62), status(63)] == [200, 400]
+
+
+def test_drops_are_for_those_who_may_read(admin, vhost, make_user):
+    vhost.queue("q", {"x-max-length": 0})
+    vhost.send("typo", "m", exchange="amq.direct")
+    vhost.send("q", "m")
+    eventually(lambda: len(admin.get(vhost.path("drops"))) == 2)
+    cases = [("management", "", []), ("management", "^q$", ["q"]), ("management", "direct", ["typo"])]
+    for tag, read, keys in [*cases, ("monitoring", "", ["q", "typo"])]:
+        user = vhost.grant(make_user(tag), read=read)
+        assert sorted(drop["routing_key"] for drop in user.api.get("drops")) == keys

@@ -54,7 +54,7 @@ def test_names_stay_text_and_need_a_monitoring_user(vhost, make_user):
     vhost.sink(name)
     vhost.send(name, *numbered(2))
     vhost.admin.post(vhost.path("queues", name, "get"), {"count": 1, "ackmode": "ack_requeue_false"})
-    for odd in ("%FE", "%FF"):
+    for odd in ("%FE", "%FF", "%5Cxff", "%5C%5Cxff"):
         vhost.admin.put(f"{vhost.path('queues')}/{odd}")
     samples, labels = scrape("metrics/per-object", ADMIN), rf'{{vhost="{vhost.name}",queue="a\"}} 1\n\\"}}'
     assert (samples[f"rabbitmq_queue_messages{labels}"], samples[f"leveret_queue_wait_seconds_count{labels}"]) == (1, 1)

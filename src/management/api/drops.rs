@@ -5,16 +5,27 @@ use std::collections::BTreeMap;
 
 use crate::amqp::text;
 use crate::broker::Broker;
+use crate::catalog::{Guard, Right};
 use crate::management::call::Call;
 use crate::management::error::Reply;
 use crate::management::latency::timestamp;
 use crate::management::listing::Listing;
+use crate::management::login::Role;
 
 pub async fn list(call: Call) -> Reply {
     let drops = call.node.reactors.visit_all(Broker::report_drops).await?;
     let catalog = call.node.catalog();
     let vhosts: BTreeMap<_, _> = call.vhosts(&catalog).into_iter().collect();
     let mut rows: Vec<_> = drops.iter().flatten().rev().filter_map(|it| Some((it, *vhosts.get(&it.vhost)?))).collect();
+    if !call.is(Role::Monitoring) {
+        rows.retain(|(it, vhost)| {
+            let guard = Guard { catalog: &catalog, vhost, user: &call.user.name };
+            let by_exchange = guard
+                .exchange(Right::Read, &it.exchange)
+                .and_then(|()| guard.topic(Right::Read, &it.exchange, &it.routing_key));
+            by_exchange.is_ok() || it.queue.as_deref().is_some_and(|queue| guard.queue(Right::Read, queue).is_ok())
+        });
+    }
     rows.sort_by_key(|(dropped, _)| Reverse(dropped.time));
     let listing =
         Listing::new(&call, rows, |(it, _)| [&it.exchange, &it.routing_key, it.queue.as_deref().unwrap_or_default()])?;

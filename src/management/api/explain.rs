@@ -10,11 +10,14 @@ use crate::amqp::{Name, Properties, Put};
 use crate::catalog::{Address, Binding, Catalog, ExchangeRecord, delay_of};
 use crate::collections::Key;
 use crate::management::call::Call;
-use crate::management::error::{Reply, ok};
+use crate::management::error::{Error, Reply, ok};
 use crate::management::fields::Fields;
 use crate::routing::binding_matches;
 
 const UNMATCHED_MAX: usize = 100;
+const MORE_KEYS_MAX: usize = 64;
+/// Each further key is tried on each binding, while the catalog is held and all other requests wait.
+const MORE_TRIES_MAX: usize = 250_000;
 
 /// All that routing reached.
 struct Journey<'a> {
@@ -98,15 +101,27 @@ impl Stop<'_> {
 pub async fn explain(call: Call) -> Reply {
     let input = call.input()?;
     let (key, headers) = (input.name("routing_key")?.unwrap_or_default(), input.table("headers")?);
-    let (decoded, mut properties, mut more_keys) =
-        (Properties { headers: Some(headers.view()), ..Properties::default() }, Vec::new(), Vec::new());
-    decoded.write(&mut properties);
+    let decoded = Properties { headers: Some(headers.view()), ..Properties::default() };
+    let (properties, key_count) = (messages::encode(decoded)?, messages::more_keys(decoded).count());
+    if key_count > MORE_KEYS_MAX {
+        return Err(Error::bad(format!("'CC' and 'BCC' may have {MORE_KEYS_MAX} keys together, got {key_count}")));
+    }
+    let mut more_keys = Vec::new();
     messages::more_keys(decoded).for_each(|key| more_keys.put_short_str(key));
     let address = Address { key: &key, more_keys: &more_keys, properties: &properties };
 
     let mut catalog = call.node.catalog_for_routing();
     let (first, mut visited, mut reached) = (exchanges::find(&call, &catalog)?.0, Vec::new(), Vec::new());
     catalog.route_through(first, address, &mut reached, |exchange| visited.push(exchange));
+    let passed = visited.iter().filter_map(|key| catalog.exchange(*key));
+    let binding_count: usize =
+        passed.filter(|it| it.definition.kind.reads_every_key()).map(|it| it.outgoing.len()).sum();
+    if binding_count * key_count > MORE_TRIES_MAX {
+        let most = MORE_TRIES_MAX / binding_count;
+        return Err(Error::bad(format!(
+            "with {binding_count} bindings on the way, 'CC' and 'BCC' may have {most} keys"
+        )));
+    }
     let alternates: Vec<_> = visited.iter().map(|exchange| catalog.alternate(*exchange)).collect();
 
     let queues = reached.iter().filter_map(|queue| catalog.queues.get(queue.key)).filter(|it| it.holds_for.is_none());

@@ -45,9 +45,26 @@ fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
     ])
 }
 
+/// JSON cannot carry a name that is not UTF-8, so an import would make something else of it.
+fn warn_of_altered_names(vhost: &VhostRecord, catalog: &Catalog) {
+    let bindings = vhost.exchanges.values().filter_map(|key| catalog.exchange(*key)).flat_map(|it| &it.outgoing);
+    let objects = vhost.queues.keys().chain(vhost.exchanges.keys()).chain(vhost.policies.values().map(|it| &it.name));
+    let names = objects.chain(bindings.map(|it| &it.key)).chain([&vhost.definition.name]);
+    warn_of_altered(names);
+}
+
+fn warn_of_altered<'a>(names: impl Iterator<Item = &'a Name>) {
+    let mut altered = names.filter(|name| str::from_utf8(name).is_err());
+    if let Some(first) = altered.next() {
+        let (first, count) = (first.escape_ascii().to_string(), 1 + altered.count());
+        tracing::warn!(first, count, "an export has altered names that are not UTF-8");
+    }
+}
+
 pub async fn export(call: Call) -> Reply {
     let catalog = call.node.catalog();
     let vhosts: Vec<_> = call.vhosts(&catalog).into_iter().map(|(_, vhost)| vhost).collect();
+    vhosts.iter().for_each(|vhost| warn_of_altered_names(vhost, &catalog));
     let mut file = topology(&vhosts, &catalog);
     if call.optional("vhost").is_some() {
         let lists = file.as_object_mut().into_iter().flat_map(|file| file.values_mut()).filter_map(Value::as_array_mut);
@@ -55,6 +72,7 @@ pub async fn export(call: Call) -> Reply {
     } else {
         let permissions = vhosts.iter().flat_map(|vhost| vhost.permissions.values());
         let for_topics = vhosts.iter().flat_map(|vhost| vhost.topic_permissions.values()).flat_map(|it| it.values());
+        warn_of_altered(catalog.users.keys());
         file["users"] = entries(catalog.users.values(), |it, out| write::user(it, out));
         file["vhosts"] = entries(vhosts.iter(), |it, out| write::vhost(&it.definition, out));
         file["permissions"] = entries(permissions, |it, out| write::permission(it, out));

@@ -1,6 +1,6 @@
 //! Turns a definitions file into commands. It only adds: a queue or an exchange that exists stays as it is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -29,6 +29,8 @@ pub struct Import<'a> {
     target: Option<&'a Name>,
     /// Those that the file has changed so far.
     vhosts: BTreeMap<Name, Arc<Vhost>>,
+    /// Those whose queue limit the file sets. It takes effect last, since a vhost may have more queues than its limit.
+    limited: BTreeSet<Name>,
 }
 
 type Entry = Result<Option<Definition>>;
@@ -63,7 +65,7 @@ impl<'a> Import<'a> {
         if !Self::SECTIONS.iter().any(|(section, ..)| file.get(section).is_some()) {
             return Err(Error::bad("this is not a definitions file: it has no list such as 'vhosts' or 'queues'"));
         }
-        let mut import = Self { catalog, target, vhosts: BTreeMap::new() };
+        let mut import = Self { catalog, target, vhosts: BTreeMap::new(), limited: BTreeSet::new() };
         for (section, is_of_vhost, read) in Self::SECTIONS {
             for (index, entry) in file.take_list(section)?.into_iter().enumerate() {
                 let label = label(section, index, &entry);
@@ -80,6 +82,10 @@ impl<'a> Import<'a> {
                 }
             }
         }
+        for vhost in import.vhosts.into_values().filter(|vhost| import.limited.contains(&vhost.name)) {
+            plan.entries.0.push(format!("the limits of vhost {:?}", vhost.name));
+            plan.commands.push(Command::Put(Definition::Vhost(vhost)));
+        }
         Ok(plan)
     }
 
@@ -93,10 +99,16 @@ impl<'a> Import<'a> {
         self.home(entry).map(|vhost| vhost.name.clone())
     }
 
-    fn keep_vhost(&mut self, vhost: Vhost) -> Entry {
-        let vhost = Arc::new(vhost);
-        self.vhosts.insert(vhost.name.clone(), vhost.clone());
-        Ok(Some(Definition::Vhost(vhost)))
+    fn keep_vhost(&mut self, mut vhost: Vhost, limits: &Input) -> Entry {
+        vhost.set_limits(limits)?;
+        self.vhosts.insert(vhost.name.clone(), vhost.clone().into());
+        if limits.get("max-queues").is_some() {
+            self.limited.insert(vhost.name.clone());
+        }
+        if self.limited.contains(&vhost.name) {
+            vhost.max_queues = None;
+        }
+        Ok(Some(Definition::Vhost(vhost.into())))
     }
 
     fn user(&mut self, entry: &Input) -> Entry {
@@ -104,9 +116,8 @@ impl<'a> Import<'a> {
     }
 
     fn vhost(&mut self, entry: &Input) -> Entry {
-        let mut vhost = read::vhost(entry.required_name("name")?, entry, self.catalog)?;
-        vhost.set_limits(&entry.object("limits")?.unwrap_or_default())?;
-        self.keep_vhost(vhost)
+        let vhost = read::vhost(entry.required_name("name")?, entry, self.catalog)?;
+        self.keep_vhost(vhost, &entry.object("limits")?.unwrap_or_default())
     }
 
     fn permission(&mut self, entry: &Input) -> Entry {
@@ -131,11 +142,7 @@ impl<'a> Import<'a> {
         let value = || required("value", entry.object("value")?);
         match entry.required_text("component")? {
             OPERATOR_POLICY => Ok(Some(Definition::Policy(read::policy(vhost, name, true, &value()?)?.into()))),
-            VHOST_LIMITS => {
-                let mut vhost = Vhost::clone(self.home(entry)?);
-                vhost.set_limits(&value()?)?;
-                self.keep_vhost(vhost)
-            }
+            VHOST_LIMITS => self.keep_vhost(Vhost::clone(self.home(entry)?), &value()?),
             _ => {
                 let (component, json) =
                     (entry.required_name("component")?, required("value", entry.get("value"))?.to_string());

@@ -21,6 +21,14 @@ pub struct Plan {
     pub entries: Entries,
 }
 
+impl Plan {
+    /// Puts commands that come from elsewhere before the file's. An error calls them `label`.
+    pub fn prepend(&mut self, commands: Vec<Command>, label: &str) {
+        self.entries.0.splice(..0, commands.iter().map(|_| label.into()));
+        self.commands.splice(..0, commands);
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Entries(Vec<String>);
 

@@ -46,11 +46,15 @@ function body({ payload, payload_encoding: encoding, payload_bytes: size }) {
   ];
 }
 
+/** A client can put anything in the header, and converting an object can throw. @param {Table | null} death */
+const isDeath = (death) =>
+  [death?.queue, death?.reason, death?.exchange].every((field) => typeof field === "string") &&
+  [death?.count, death?.time].every((field) => typeof field === "number") &&
+  Array.isArray(death?.["routing-keys"]) &&
+  death["routing-keys"].every((key) => typeof key === "string");
+
 /** The `x-death` header, if it has the shape that the broker gives it. @param {unknown} header @returns {Table[] | undefined} */
-const deathsIn = (header) =>
-  Array.isArray(header) && header.length > 0 && header.every((death) => typeof death?.queue === "string")
-    ? header
-    : undefined;
+const deathsIn = (header) => (Array.isArray(header) && header.length > 0 && header.every(isDeath) ? header : undefined);
 
 /** @param {string} vhost @param {Table[]} deaths */
 function deathHistory(vhost, deaths) {

@@ -1,0 +1,150 @@
+//! Keeps connections that do nothing from holding the few seats that there are.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, Sleep};
+
+/// So that HTTP cannot take the descriptors that AMQP needs.
+const CONNECTIONS_MAX: usize = 512;
+/// How often a newcomer looks for a seat while all are at work.
+const RETRY: Duration = Duration::from_millis(20);
+
+/// What a connection is doing. Input does not count, since anybody can trickle some.
+pub struct Activity {
+    opened: Instant,
+    /// In microseconds since it opened.
+    last_write: AtomicU64,
+    is_working: AtomicBool,
+}
+
+/// A request of a user who has logged in. Its connection keeps its seat until this is dropped.
+pub struct Work<'a>(&'a Activity);
+
+impl Activity {
+    pub fn start() -> Arc<Self> {
+        Arc::new(Self { opened: Instant::now(), last_write: 0.into(), is_working: false.into() })
+    }
+
+    pub fn work(&self) -> Work<'_> {
+        self.is_working.store(true, Relaxed);
+        Work(self)
+    }
+
+    fn idle_since(&self) -> Option<Instant> {
+        (!self.is_working.load(Relaxed)).then(|| self.opened + Duration::from_micros(self.last_write.load(Relaxed)))
+    }
+}
+
+impl Drop for Work<'_> {
+    fn drop(&mut self) {
+        self.0.is_working.store(false, Relaxed);
+    }
+}
+
+/// The connections of one listener.
+#[derive(Default)]
+pub struct Seats(Vec<(Arc<Activity>, JoinHandle<()>)>);
+
+impl Seats {
+    /// Starts a conversation. If all seats are taken, it first ends the one that has been idle longest.
+    pub async fn admit(&mut self, activity: Arc<Activity>, conversation: impl Future<Output = ()> + Send + 'static) {
+        loop {
+            self.0.retain(|(_, task)| !task.is_finished());
+            if self.0.len() < CONNECTIONS_MAX {
+                return self.0.push((activity, tokio::spawn(conversation)));
+            }
+            let idle = self.0.iter().enumerate().filter_map(|(seat, (other, _))| Some((other.idle_since()?, seat)));
+            match idle.min() {
+                Some((_, seat)) => {
+                    let (_, task) = self.0.swap_remove(seat);
+                    task.abort();
+                    // Its descriptor is free once it has ended.
+                    let _ = task.await;
+                }
+                None => tokio::time::sleep(RETRY).await,
+            }
+        }
+    }
+}
+
+/// A socket whose writes are noted, and fail if the client takes nothing for `patience`.
+pub struct Watched {
+    stream: TcpStream,
+    activity: Arc<Activity>,
+    patience: Duration,
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+impl Watched {
+    pub fn new(stream: TcpStream, activity: Arc<Activity>, patience: Duration) -> Self {
+        Self { stream, activity, patience, stall: None }
+    }
+}
+
+impl AsyncRead for Watched {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, into)
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let Self { stream, activity, patience, stall } = self.get_mut();
+        let written = Pin::new(stream).poll_write_vectored(context, pieces);
+        if written.is_pending() {
+            ready!(stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(*patience))).as_mut().poll(context));
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        *stall = None;
+        activity.last_write.store(activity.opened.elapsed().as_micros() as u64, Relaxed);
+        written
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn writing_to_a_client_that_reads_nothing_fails() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let mut socket = Watched::new(listener.accept().await.unwrap().0, Activity::start(), Duration::ZERO);
+        let error = loop {
+            if let Err(error) = poll_fn(|context| Pin::new(&mut socket).poll_write(context, &[0; 4096])).await {
+                break error;
+            }
+        };
+        assert_eq!(error.kind(), io::ErrorKind::TimedOut);
+    }
+}
