@@ -94,7 +94,7 @@ def test_settings_show_what_is_in_force(admin, vhost):
         (r"a\g<0>?", "recursion"),
         ("a" * 16385, "16384 bytes"),
         ("(a{2000}){2000}", "not a valid"),
-        ("(?=a{20000})" * 200, "not a valid"),
+        ("(?=(?:ab){9000})" * 200, "not a valid"),
     ],
     ids=range(6),
 )
