@@ -30,7 +30,7 @@ mod tests;
 pub use batch::{Batch, Loaded, Op};
 pub use directory::Directory;
 pub use engine::Store;
-#[cfg(any(test, fuzzing))]
+#[cfg(test)]
 pub use fake::{Call, FakeDisk};
 pub use fs::Disk;
 #[cfg(fuzzing)]
