@@ -113,5 +113,5 @@ fn room_in_a_full_ring_wakes_its_sender() {
 
 #[test]
 fn so_does_room_in_a_ring_that_is_only_partly_read() {
-    check(1, 4, 2, 1);
+    check(1, 3, 2, 1);
 }
