@@ -44,7 +44,7 @@ fn keys_in<'a>(headers: Table<'a>, name: &str) -> impl Iterator<Item = &'a [u8]>
 
 /// Sets `more_keys` to the keys that a stored message is routed with, beside its routing key.
 pub fn more_keys(envelope: Envelope<'_>, more_keys: &mut Vec<u8>) {
-    envelope.notes().blind_keys.clone_into(more_keys);
+    envelope.read_notes().blind_keys.clone_into(more_keys);
     keys_in(envelope.decode().headers.unwrap_or_default(), "CC").for_each(|key| more_keys.put_short_str(key));
 }
 
@@ -107,8 +107,8 @@ impl Scratch {
         }
         .write(&mut self.properties);
         let hidden_len = keys_in(headers, "BCC").map(|key| key.len() + 1).sum();
-        let hidden_keys = Notes { deaths: 0, blind_keys: &more_keys[..hidden_len] }.encode(&mut self.notes);
-        Envelope { hidden_keys, properties: &self.properties, ..envelope }
+        let notes = Notes { deaths: 0, blind_keys: &more_keys[..hidden_len] }.encode(&mut self.notes);
+        Envelope { notes, properties: &self.properties, ..envelope }
     }
 
     /// A message's properties with one integer header set.
@@ -172,13 +172,13 @@ impl Scratch {
         self.properties.clear();
         Properties { headers: Some(self.headers.view()), expiration: None, ..properties }.write(&mut self.properties);
 
-        let notes = envelope.notes();
+        let notes = envelope.read_notes();
         let is_repeat = deaths(headers).take(notes.deaths as usize).any(|entry| is_this(&entry));
         let (routing_key, blind_keys) =
             to.routing_key.as_deref().map_or((envelope.routing_key, notes.blind_keys), |key| (key, &[]));
-        let hidden_keys = Notes { deaths: notes.deaths + u32::from(!is_repeat), blind_keys }.encode(&mut self.notes);
+        let notes = Notes { deaths: notes.deaths + u32::from(!is_repeat), blind_keys }.encode(&mut self.notes);
         Message::new(
-            Envelope { exchange: &to.exchange, routing_key, hidden_keys, properties: &self.properties },
+            Envelope { exchange: &to.exchange, routing_key, notes, properties: &self.properties },
             message.body(),
         )
     }
@@ -191,7 +191,7 @@ fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> + Clone {
 
 /// The queues that a dead letter has died in since a client last published or rejected it. Going back is a cycle.
 pub fn trail(envelope: Envelope<'_>) -> impl Iterator<Item = &[u8]> + Clone {
-    let recent = deaths(envelope.decode().headers.unwrap_or_default()).take(envelope.notes().deaths as usize);
+    let recent = deaths(envelope.decode().headers.unwrap_or_default()).take(envelope.read_notes().deaths as usize);
     let automatic = recent.take_while(|entry| entry.get("reason") != Some(Death::Rejected.name().into()));
     automatic.filter_map(|entry| entry.get("queue")?.as_str())
 }

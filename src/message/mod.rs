@@ -24,7 +24,7 @@ pub struct Envelope<'a> {
     /// At most 255 bytes.
     pub routing_key: &'a [u8],
     /// What the broker keeps about the message, and no consumer sees. It is empty, or [`Notes`] as they are stored.
-    pub hidden_keys: &'a [u8],
+    pub notes: &'a [u8],
     /// The property flags and properties, as on the wire.
     pub properties: &'a [u8],
 }
@@ -35,8 +35,8 @@ impl<'a> Envelope<'a> {
         Properties::parse(self.properties).unwrap_or_default()
     }
 
-    pub fn notes(&self) -> Notes<'a> {
-        let mut reader = Reader::new(self.hidden_keys);
+    pub fn read_notes(&self) -> Notes<'a> {
+        let mut reader = Reader::new(self.notes);
         Notes { deaths: reader.u32().unwrap_or(0), blind_keys: reader.rest() }
     }
 }
@@ -80,7 +80,7 @@ pub struct Draft {
 impl Draft {
     #[inline(always)]
     pub fn new(envelope: Envelope<'_>, body_size: usize) -> Self {
-        let parts = [envelope.exchange, envelope.routing_key, envelope.hidden_keys, envelope.properties];
+        let parts = [envelope.exchange, envelope.routing_key, envelope.notes, envelope.properties];
         let mut content = pool::take(parts.iter().map(|part| part.len()).sum::<usize>() + body_size);
         let Content { bytes, ends, .. } = &mut *content;
         for (part, end) in parts.into_iter().zip(ends) {
@@ -131,12 +131,7 @@ impl Message {
     pub fn envelope(&self) -> Envelope<'_> {
         let [a, b, c, d] = self.0.ends.map(|end| end as usize);
         let bytes = &self.0.bytes;
-        Envelope {
-            exchange: &bytes[..a],
-            routing_key: &bytes[a..b],
-            hidden_keys: &bytes[b..c],
-            properties: &bytes[c..d],
-        }
+        Envelope { exchange: &bytes[..a], routing_key: &bytes[a..b], notes: &bytes[b..c], properties: &bytes[c..d] }
     }
 
     #[inline]

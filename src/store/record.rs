@@ -142,7 +142,7 @@ fn decode_fields(kind: u8, mut fields: Reader<'_>) -> Result<Option<Record<'_>>,
         }
         MESSAGE => {
             let (exchange, routing_key) = (f.short_str()?, f.short_str()?);
-            let envelope = Envelope { exchange, routing_key, hidden_keys: f.long_str()?, properties: f.long_str()? };
+            let envelope = Envelope { exchange, routing_key, notes: f.long_str()?, properties: f.long_str()? };
             Record::Message(Copies { message: Message::new(envelope, f.long_str()?), rest: *f })
         }
         RETURN => Record::Return { queue: QueueId(f.u64()?), seq: f.u64()?, returns: f.u32()?, due: Time(f.u64()?) },
@@ -253,7 +253,7 @@ impl Records {
             self.put(MESSAGE, |bytes| {
                 bytes.put_short_str(envelope.exchange);
                 bytes.put_short_str(envelope.routing_key);
-                bytes.put_long_str(envelope.hidden_keys);
+                bytes.put_long_str(envelope.notes);
                 bytes.put_long_str(envelope.properties);
                 bytes.put_long_str(entry.message.body());
             });
@@ -341,8 +341,8 @@ impl Records {
 
 /// How many bytes an entry takes in a record of its own.
 pub fn entry_bytes(entry: &Entry) -> u32 {
-    let Envelope { exchange, routing_key, hidden_keys, properties } = entry.message.envelope();
-    let parts = [exchange, routing_key, hidden_keys, properties, entry.message.body()];
+    let Envelope { exchange, routing_key, notes, properties } = entry.message.envelope();
+    let parts = [exchange, routing_key, notes, properties, entry.message.body()];
     69 + parts.iter().map(|part| part.len() as u32).sum::<u32>()
 }
 

@@ -142,8 +142,7 @@ impl Channel {
         let immediate = route.traits.immediate;
         route.traits = rewrite::traits(&properties)?;
         route.traits.immediate = immediate;
-        let envelope =
-            Envelope { exchange: exchange_name, routing_key, hidden_keys: &[], properties: header.properties };
+        let envelope = Envelope { exchange: exchange_name, routing_key, notes: &[], properties: header.properties };
         let draft =
             cx.core.scratch.draft(envelope, properties.headers, reply_to, header.body_size, &mut route.more_keys)?;
         self.continue_with(draft, cx)

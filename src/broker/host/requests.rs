@@ -31,10 +31,12 @@ impl Host {
                     }
                     other => other,
                 };
-                let Poll::Ready(answer) = self.get(keeper, core) else {
-                    return self.defer(asker, Request::Get(keeper));
-                };
-                answer
+                match self.get(keeper, core) {
+                    Poll::Ready(answer) => answer,
+                    // The page may never be readable, and the connection cannot close until it has its answer.
+                    Poll::Pending if core.is_stopping => Answer::Empty,
+                    Poll::Pending => return self.defer(asker, Request::Get(keeper)),
+                }
             }
             Request::Consume(holder, terms) => match self.queue.consume(Recipient { channel, holder }, *terms) {
                 Some(key) => {

@@ -161,7 +161,7 @@ pub async fn publish(call: Call) -> Reply {
         Some(other) => return Err(Error::bad(format!("'payload_encoding' must be string or base64, got '{other}'"))),
     };
     let properties = read_properties(&input.object("properties")?.unwrap_or_default())?;
-    let envelope = Envelope { exchange: &exchange, routing_key: &key, hidden_keys: &[], properties: &properties };
+    let envelope = Envelope { exchange: &exchange, routing_key: &key, notes: &[], properties: &properties };
     check_publisher(&call, envelope)?;
     let (vhost, message) = (call.vhost(&call.node.catalog())?.0, Message::new(envelope, &body));
     match call.node.reactors.call(0, |asker| Mail::Inject { vhost, message, asker }).await? {

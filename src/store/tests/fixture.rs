@@ -13,7 +13,7 @@ fn copy_tree(from: &Path, to: &Path) {
 
 /// The message that the fixture fans out, with every field in use.
 fn elaborate(seq: u64) -> Entry {
-    let envelope = Envelope { exchange: b"x", routing_key: b"k", hidden_keys: b"\x01h", properties: b"\x10\x00\x02" };
+    let envelope = Envelope { exchange: b"x", routing_key: b"k", notes: b"\x01h", properties: b"\x10\x00\x02" };
     let message = Message::new(envelope, b"fanned out");
     Entry { message, expires: Time(900), due: Time(800), returns: 1, level: 7, redelivered: true, ..entry(seq) }
 }

@@ -47,7 +47,7 @@ pub struct Queue {
 pub fn random_message(rng: &mut Rng) -> Message {
     let size = if rng.u8(..40) == 0 { rng.usize(..5000) } else { rng.usize(..100) };
     let key = rng.u64(..).to_be_bytes();
-    let envelope = Envelope { exchange: b"x", routing_key: &key, hidden_keys: &key[..2], properties: &key[5..] };
+    let envelope = Envelope { exchange: b"x", routing_key: &key, notes: &key[..2], properties: &key[5..] };
     Message::new(envelope, &vec![rng.u8(..); size])
 }
 
