@@ -79,10 +79,11 @@ impl<A: Copy> Queue<A> {
         true
     }
 
-    /// Without a verdict, the message goes back as if it had never left.
+    /// Without a verdict, its client never saw it, so that counts as no return. It is marked all the same, since later
+    /// messages may have overtaken it, and those that are not marked arrive in order.
     #[inline]
     fn conclude(&mut self, held: Held, verdict: Option<Verdict>, now: Time, out: &mut impl Outlet<A>) {
-        let Held { entry, since } = held;
+        let Held { mut entry, since } = held;
         self.unacked.subtract(&entry);
         match verdict {
             Some(Verdict::Ack) => {
@@ -93,7 +94,13 @@ impl<A: Copy> Queue<A> {
             }
             Some(Verdict::Discard) => self.discard(entry, Death::Rejected, out),
             Some(verdict) => self.requeue(entry, verdict, now, out),
-            None => self.ready.insert(entry),
+            None => {
+                entry.redelivered = true;
+                if entry.durable {
+                    out.returned(&entry);
+                }
+                self.ready.insert(entry);
+            }
         }
     }
 
