@@ -32,6 +32,7 @@ pub struct Item {
     pub enqueued: Time,
     pub expires: Time,
     pub returns: u32,
+    pub has_come_back: bool,
     pub is_durable: bool,
 }
 
@@ -140,7 +141,7 @@ impl Model {
         }
         let mut item = self.items.remove(&seq).unwrap();
         let is_counted = self.settings.kind == QueueType::Quorum || self.settings.delivery_limit.is_some();
-        assert_eq!((delivery.redelivered, delivery.count), (item.returns > 0, item.returns * u32::from(is_counted)));
+        assert_eq!((delivery.redelivered, delivery.count), (item.has_come_back, item.returns * u32::from(is_counted)));
         assert_eq!(keeper.is_some(), delivery.number != 0);
         if let Some(holder) = keeper {
             assert!(self.held_by(holder).iter().all(|(number, ..)| *number < delivery.number));
@@ -153,6 +154,7 @@ impl Model {
     pub fn settle(&mut self, seq: u64, verdict: Option<Verdict>) -> bool {
         let mut item = self.items.remove(&seq).unwrap();
         let in_window = matches!(item.spot, Spot::Held { in_window: true, .. });
+        item.has_come_back = true;
         item.spot = match verdict {
             None => Spot::Ready,
             Some(Verdict::Ack) => return in_window,

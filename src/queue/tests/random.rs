@@ -110,6 +110,7 @@ impl Trial {
             enqueued: model.now,
             expires: life.map_or(Time::NEVER, |life| model.now + life),
             returns: 0,
+            has_come_back: false,
             is_durable: persistent || is_quorum,
         };
         let expected = match model.settings.overflow != Overflow::DropHead && model.is_over_limit(&[item.size]) {
