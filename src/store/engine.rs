@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use super::HashMap;
 
 use super::batch::{Batch, Op};
 use super::definitions::Definitions;

@@ -38,3 +38,7 @@ pub use fuzzing::replay_any;
 pub use recover::RecoveredQueue;
 #[cfg(test)]
 pub use {error::Error, fs::FileSystem, layout::Sizes};
+
+/// The keys are the broker's own numbers, so a fixed seed is safe. It lets a simulation replay exactly.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+type HashSet<T> = std::collections::HashSet<T, foldhash::fast::FixedState>;

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use foldhash::HashMap;
+use super::HashMap;
 
 use super::batch::Loaded;
 use super::engine::{FULL, Live, Store, StoredQueue};

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use foldhash::{HashMap, HashSet};
+use super::{HashMap, HashSet};
 
 use super::fs::{File, discard, read_at_most};
 use super::layout::{Layout, SegmentName};

@@ -230,3 +230,13 @@ consoleTest("a name that the browser would resolve deletes nothing else", async 
   await sees(page.getByRole("dialog"), "cannot address");
   assert.equal((await channel.checkQueue("contents")).queue, "contents");
 });
+
+consoleTest("an x-death that a client made up is shown as a plain header", async ({ page, vhost, channel }) => {
+  await channel.assertQueue("q");
+  channel.sendToQueue("q", Buffer.from("body"), { headers: { "x-death": [{ queue: "q", count: { toString: 1 } }] } });
+  await channel.waitForConfirms();
+  await visit(page, ["queues"], { vhost });
+  await follow(page, "q");
+  await press(page, "Peek");
+  await shows(card(page, "Messages").locator("pre"), ["body"]);
+});
