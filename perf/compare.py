@@ -23,6 +23,10 @@ KEPT_UP = 0.98
 BUSY_CORES_MAX = 0.25
 
 
+def falls_behind(report: Report) -> bool:
+    return bool(figure(report, RATE) < KEPT_UP * (report["target_per_second"] or 0))
+
+
 def figure(report: Report, metric: str) -> float:
     if metric == RATE:
         return float(report["received_per_second"])
@@ -83,7 +87,7 @@ class Comparison:
         cells = [workload.title, target.metric]
         for subject in self.subjects:
             report = self.best(workload.name, subject, target.metric)
-            behind = report and figure(report, RATE) < KEPT_UP * (report["target_per_second"] or 0)
+            behind = report and falls_behind(report)
             cells.append("" if not report else "falls behind" if behind else number(figure(report, target.metric)))
 
         against = self.other if target.against == OTHER else target.against
@@ -94,7 +98,8 @@ class Comparison:
             return [*cells, f"? × {target.workload or against}", bound, ""]
         ratio, verdict = figure(ours, target.metric) / figure(theirs, target.metric), ""
         if target.ratio:
-            verdict = "met" if (ratio >= target.ratio if target.metric == RATE else ratio <= target.ratio) else "MISSED"
+            is_within = ratio >= target.ratio if target.metric == RATE else ratio <= target.ratio
+            verdict = "met" if is_within and not falls_behind(ours) else "MISSED"
         return [*cells, f"{number(ratio)} × {target.workload or against}", bound, verdict]
 
     def table(self, workloads: list[Workload]) -> str:

@@ -7,6 +7,7 @@ pub mod definitions;
 mod dispatch;
 mod error;
 mod fields;
+mod gauges;
 mod history;
 mod input;
 mod json;
@@ -32,11 +33,11 @@ use axum::routing::any;
 use rustls::ServerConfig;
 use tokio::sync::oneshot;
 
+pub use self::gauges::Gauges;
 use self::node::Node;
 use crate::catalog::Change;
 use crate::reactor::Door;
 use crate::reactor::system::{self, Clock};
-use crate::server::Gauges;
 
 /// A socket to serve HTTP on.
 pub struct Endpoint {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, mpsc};
 use std::time::Duration;
 
+use super::Gauges;
 use super::Setup;
 use super::error::Result;
 use super::history::{self, History};
@@ -14,7 +15,6 @@ use super::reactors::Reactors;
 use crate::amqp::Name;
 use crate::catalog::{Catalog, Change, Command, NODE, Outcome};
 use crate::reactor::system::Clock;
-use crate::server::Gauges;
 use crate::time::Time;
 
 /// The release of RabbitMQ whose API this matches.

@@ -34,7 +34,7 @@ pub struct Config {
     pub(crate) tls: Option<TlsFiles>,
     /// In place of guest.
     pub(crate) first_user: Option<FirstUser>,
-    /// Keeps every queue off its declarer's reactor, so that tests cross the rings.
+    /// Keeps every queue off its declarer's reactor, and connections where they are, so that tests cross the rings.
     pub(crate) places_remotely: bool,
 }
 

@@ -1,7 +1,7 @@
 //! Watches memory and disk space, and tells the reactors when either runs low.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -9,21 +9,11 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::Config;
 use crate::broker::{Alarms, Mail};
+use crate::management::Gauges;
 use crate::reactor::Door;
 use crate::store::Disk;
 
 const INTERVAL: Duration = Duration::from_millis(250);
-
-/// The monitor's last readings, in bytes.
-#[derive(Debug, Default)]
-pub struct Gauges {
-    pub memory_limit: u64,
-    pub disk_free_limit: u64,
-    pub memory_used: AtomicU64,
-    pub disk_free: AtomicU64,
-    pub memory_alarm: AtomicBool,
-    pub disk_alarm: AtomicBool,
-}
 
 pub struct Monitor {
     pub gauges: Arc<Gauges>,
