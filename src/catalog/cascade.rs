@@ -21,6 +21,8 @@ pub enum Command {
     DeleteUnused(Arc<Exchange>),
     /// Deletes the exclusive queues of a connection.
     Release(Owner),
+    /// The same after the disk has refused it. A durable auto-delete exchange that would go with them stays.
+    ReleaseWithoutDisk(Owner),
 }
 
 pub(super) enum Step {
@@ -67,6 +69,7 @@ pub(super) struct Cascade<'a> {
     pub owned: &'a BTreeSet<(Owner, Name, Name)>,
     pub placer: &'a mut Placer,
     pub declarer: Option<u16>,
+    pub avoids_disk: bool,
     pub steps: &'a mut Vec<Step>,
 }
 
@@ -99,7 +102,7 @@ impl<'a> Cascade<'a> {
                 }
                 self.then(Command::Delete(Definition::Exchange(exchange)));
             }
-            Step::Run(Command::Release(owner)) => {
+            Step::Run(Command::Release(owner) | Command::ReleaseWithoutDisk(owner)) => {
                 let first = self.owned.range((owner, Name::default(), Name::default())..).next();
                 let first =
                     first.filter(|first| first.0 == owner).and_then(|it| self.catalog.queue_named(&it.1, &it.2));
@@ -227,7 +230,8 @@ impl<'a> Cascade<'a> {
                 let source = catalog
                     .exchange_named(&binding.vhost, &binding.source)
                     .filter(|it| it.outgoing.contains(binding))?;
-                if source.definition.flags.auto_delete && source.outgoing.len() == 1 {
+                let Flags { auto_delete, durable, .. } = source.definition.flags;
+                if auto_delete && source.outgoing.len() == 1 && !(durable && self.avoids_disk) {
                     self.then(Command::Delete(Definition::Exchange(source.definition.clone())));
                 }
                 (definition.clone(), None)

@@ -133,7 +133,9 @@ impl<W> Registry<W> {
         let Some(step) = step else { return self.finished.push_back(progress) };
 
         let (catalog, owned, declarer) = (&self.ahead, &self.owned, progress.job.declarer);
-        let next = Cascade { catalog, owned, placer: &mut self.placer, declarer, steps: &mut self.steps }.step(step);
+        let avoids_disk = matches!(progress.job.commands[..], [Command::ReleaseWithoutDisk(_)]);
+        let next = Cascade { catalog, owned, placer: &mut self.placer, declarer, avoids_disk, steps: &mut self.steps }
+            .step(step);
         match next.and_then(|change| change.map_or(Ok(()), |change| self.record(change, &mut progress))) {
             Ok(()) => self.current = Some(progress),
             Err(error) => {
@@ -226,7 +228,11 @@ impl<W> Registry<W> {
         let (mut undo, mut again) = (Vec::new(), Vec::new());
         for (position, mut progress) in unreleased.into_iter().enumerate() {
             undo.append(&mut progress.undo);
-            if position < writing && progress.is_durable {
+            let has_failed = position < writing && progress.is_durable;
+            if let (true, &[Command::Release(owner)]) = (has_failed, &progress.job.commands[..]) {
+                // Nobody is left to try again, or to delete those queues.
+                again.push(Job { commands: vec![Command::ReleaseWithoutDisk(owner)], ..progress.job });
+            } else if has_failed {
                 let error = ReplyCode::InternalError.because(format!("the change could not be stored: {fault}"));
                 self.finished
                     .push_back(Progress { outcome: Err(Refusal { command: 0, error }), ..Progress::new(progress.job) });

@@ -127,6 +127,22 @@ fn a_failed_write_fails_its_own_jobs_and_the_others_start_again() {
 }
 
 #[test]
+fn exclusive_queues_go_even_if_the_disk_refuses_to_delete_their_exchange() {
+    let (mut rig, owner, none) = (Rig::new(), Owner(7), Table::default());
+    let exchange = Exchange::new(&"/".into(), b"x", b"fanout", Flags { auto_delete: true, ..DURABLE }, none).unwrap();
+    let queue = Queue::new(&vhost(), "q".into(), Flags::default(), Some(owner), none).unwrap();
+    let puts = [Definition::Exchange(exchange.into()), Definition::Queue(queue.into())].map(Command::Put);
+    rig.run(puts.into_iter().chain([bind("x", "q")]).collect()).unwrap();
+
+    rig.submit("release", vec![Command::Release(owner)]);
+    assert_eq!(rig.registry.take_writes().len(), 1);
+    rig.registry.written(Some("no space"));
+    assert!(matches!(rig.finish()[..], [("release", Ok(_))]));
+    assert!(rig.catalog.queue_named(b"/", b"q").is_none());
+    assert!(rig.catalog.exchange_named(b"/", b"x").is_some());
+}
+
+#[test]
 fn every_kind_of_definition_is_read_back_as_it_was_written_and_goes_with_its_vhost() {
     let (mut rig, mut arguments, mut limit) = (Rig::new(), TableBuilder::default(), TableBuilder::default());
     let arguments = arguments.put("x-delayed-type", "topic").put("x-queue-type", "quorum").view();

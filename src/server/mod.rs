@@ -27,7 +27,7 @@ use self::monitor::Monitor;
 pub use self::tls::TlsFiles;
 use crate::broker::{Answer, Asker, Broker, Mail, REACTORS_MAX, Waiter};
 use crate::catalog::{self, Change, Command, Job, Outcome, Registry};
-use crate::management::Gauges;
+use crate::management::{self, Control, Gauges};
 use crate::message::pool;
 use crate::reactor::system::{self, Clock};
 use crate::reactor::tls::Acceptor;
