@@ -62,3 +62,25 @@ def test_mandatory_publish_that_races_a_delete_is_kept_or_returned(broker, ch):
         assert ch.publish("", queue, "late", mandatory=True)
         deleter.expect("queue.delete-ok")
         assert ch.expect("basic.return").text == "late"
+
+
+def test_get_that_waits_for_an_unreadable_page_does_not_hold_up_a_stop(start_broker):
+    broker = start_broker()
+    ch = broker.channel(confirm=True)
+    queue = ch.queue({"x-queue-mode": "lazy"}, durable=True)
+    fill(ch, queue, numbered(8, size=1_000_000), delivery_mode=2)
+    ch.connection.close()
+    broker.process.terminate()
+    assert broker.process.wait(30) == 0
+
+    broker = start_broker()
+    segments = [path for path in broker.files() if "seg" in str(path.relative_to(broker.data_dir))]
+    assert segments
+    for path in segments:
+        path.unlink()
+    ch = broker.channel()
+    ch.send("basic.get", queue=queue)
+    ch.connection.channel().sync()
+    assert not ch.pending("basic.get-ok", "basic.get-empty")
+    broker.process.terminate()
+    assert broker.process.wait(30) == 0
