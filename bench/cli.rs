@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use argh::FromArgs;
+use leveret::cli::Cores;
 
 /// Loads an AMQP 0-9-1 broker, checks every message, and reports throughput and latency.
 #[derive(FromArgs)]
@@ -162,23 +163,5 @@ impl FromStr for Rates {
     fn from_str(list: &str) -> Result<Self, String> {
         let rate = |item: &str| item.parse().map_err(|_| format!("'{item}' is not a rate"));
         list.split(',').map(rate).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-pub struct Cores(pub Vec<usize>);
-
-impl FromStr for Cores {
-    type Err = String;
-
-    fn from_str(list: &str) -> Result<Self, String> {
-        let mut cores = Vec::new();
-        for item in list.split(',') {
-            let (first, last) = item.split_once('-').unwrap_or((item, item));
-            match (first.parse::<u16>(), last.parse::<u16>()) {
-                (Ok(first), Ok(last)) if first <= last => cores.extend((first..=last).map(usize::from)),
-                _ => return Err(format!("'{item}' is not a core or a range of cores")),
-            }
-        }
-        Ok(Self(cores))
     }
 }

@@ -29,21 +29,20 @@ use workload::Workload;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 fn main() -> ExitCode {
-    let flags: Flags = argh::from_env();
-    let outcome = match &flags.command {
+    let Err(error) = start() else { return ExitCode::SUCCESS };
+    eprintln!("leveret-bench: {error}");
+    ExitCode::FAILURE
+}
+
+fn start() -> Result<()> {
+    let Some(flags) = leveret::cli::read_flags::<Flags>("leveret-bench")? else { return Ok(()) };
+    match &flags.command {
         Some(_) if !matches!(std::env::args().nth(1).as_deref(), Some("relay" | "plot")) => {
             Err("the flags of a load do not apply to a subcommand".into())
         }
         Some(Command::Relay(flags)) => relay::serve(flags),
         Some(Command::Plot(flags)) => plot::draw(flags),
         None => load(&flags),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("leveret-bench: {error}");
-            ExitCode::FAILURE
-        }
     }
 }
 
@@ -56,8 +55,8 @@ fn load(flags: &Flags) -> Result<()> {
         None => vec![flags.rate],
     };
     let workloads = rates.into_iter().map(|rate| Workload::new(flags, rate)).collect::<Result<Vec<_>>>()?;
-    os::raise_descriptor_limit();
-    os::catch_interrupts();
+    leveret::system::raise_descriptor_limit();
+    os::catch_interrupts()?;
 
     let mut reports = Vec::new();
     for workload in workloads.iter().take_while(|_| !os::interrupted()) {

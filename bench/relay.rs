@@ -23,7 +23,7 @@ struct End {
 
 pub fn serve(flags: &RelayFlags) -> Result<()> {
     flags.core.map_or(Ok(()), os::pin)?;
-    os::raise_descriptor_limit();
+    leveret::system::raise_descriptor_limit();
     let mut listener =
         TcpListener::bind(flags.listen).map_err(|error| format!("cannot listen on {}: {error}", flags.listen))?;
     let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(1024));

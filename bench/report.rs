@@ -101,7 +101,10 @@ impl Report {
         }
         let behind = |target: &f64| self.published_per_second < target * KEPT_UP - 1.0 / self.seconds;
         if let Some(target) = self.target_per_second.filter(behind) {
-            lines.push(format!("\nThe run fell behind the {} msg/s that were asked for.", grouped(target)));
+            lines.push(format!(
+                "\nThe run fell behind the {} msg/s that were asked for. The latencies leave out what was never sent.",
+                grouped(target)
+            ));
         }
         if self.received > 0 && self.faults.summary().is_none() {
             lines.push("\nNo message was lost, repeated or reordered.".into());

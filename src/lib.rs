@@ -38,10 +38,14 @@ mod message;
 mod queue;
 mod reactor;
 mod routing;
+#[cfg(test)]
+mod seeded;
 mod server;
 #[cfg(test)]
 mod simulation;
 mod store;
+#[doc(hidden)]
+pub mod system;
 mod time;
 
 pub use server::{Config, Error, Server};

@@ -223,7 +223,7 @@ fn flags_that_make_no_sense_are_refused_by_name() {
         ("--rate 1 --sweep 1,2", "exclude each other"),
         ("--type fanout", "cannot fan out"),
         ("--consumers 2", "as many --consumers"),
-        ("--cores 3-1", "range of cores"),
+        ("--cores 3-1", "expected cores"),
         ("--cores 60000", "core 60000"),
     ] {
         assert_refused(&load(&relay.uri, flags), cause);

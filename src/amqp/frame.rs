@@ -10,6 +10,8 @@ pub const PREFIX_LEN: usize = 7;
 pub const OVERHEAD: usize = PREFIX_LEN + 1;
 /// The smallest `frame_max` that the protocol allows.
 pub const FRAME_MAX_MIN: usize = 4096;
+/// The largest that this broker agrees to.
+pub const FRAME_MAX: usize = 128 << 10;
 /// The only class whose methods carry content.
 pub const BASIC_CLASS: u16 = 60;
 
@@ -108,6 +110,8 @@ pub struct ContentHeader<'a> {
 
 impl<'a> ContentHeader<'a> {
     const FIXED_LEN: usize = 12;
+    /// Properties cannot be split over frames, so no client could receive larger ones.
+    pub const PROPERTIES_MAX: usize = FRAME_MAX - OVERHEAD - Self::FIXED_LEN;
 
     #[inline]
     pub fn basic(body_size: usize, properties: &'a [u8]) -> Self {

@@ -12,7 +12,7 @@ use crate::store::Op;
 const STEP_COST: usize = 96;
 
 /// Hears of every commit before anybody is answered. It runs on a reactor, so it only passes the commit on.
-pub type Observer = Box<dyn Fn(Arc<Vec<Change>>) + Send>;
+pub type Observer = Box<dyn FnMut(Arc<Vec<Change>>) + Send>;
 
 pub struct Desk {
     pub registry: Registry<Waiter>,

@@ -14,7 +14,8 @@ use std::process::ExitCode;
 
 use argh::{EarlyExit, FromArgs};
 
-use self::values::{Address, Cores};
+use self::values::Address;
+pub use self::values::Cores;
 use crate::server::Error;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -69,16 +70,21 @@ fn print(text: &str) -> Result<(), Error> {
     }
 }
 
-fn run() -> Result<(), Error> {
+/// The program's flags, or `None` if they asked for help and that has been printed.
+pub fn read_flags<T: FromArgs>(program: &str) -> Result<Option<T>, Error> {
     let arguments: Result<Vec<_>, _> = env::args_os().skip(1).map(|argument| argument.into_string()).collect();
     let arguments = arguments.map_err(|argument| Error::new(format!("{} is not UTF-8", argument.display())))?;
-    let mut flags = match Flags::from_args(&["leveret"], &arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
-        Ok(flags) => flags,
-        Err(EarlyExit { output, status: Ok(()) }) => return print(&output),
+    match T::from_args(&[program], &arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(flags) => Ok(Some(flags)),
+        Err(EarlyExit { output, status: Ok(()) }) => print(&output).map(|()| None),
         Err(EarlyExit { output, .. }) => {
-            return Err(Error::new(output.split_whitespace().collect::<Vec<_>>().join(" ") + " (see --help)"));
+            Err(Error::new(output.split_whitespace().collect::<Vec<_>>().join(" ") + " (see --help)"))
         }
-    };
+    }
+}
+
+fn run() -> Result<(), Error> {
+    let Some(mut flags) = read_flags::<Flags>("leveret")? else { return Ok(()) };
     match flags.command.take() {
         _ if flags.version => print(&format!("leveret {VERSION}")),
         None => serve::serve(flags),

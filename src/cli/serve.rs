@@ -7,8 +7,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Flags, VERSION, settings};
-use crate::reactor::system;
 use crate::server::{Error, Server, Service};
+use crate::system;
 
 fn announce(server: &Server) {
     let mut text = String::new();

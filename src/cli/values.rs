@@ -4,7 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 
 use serde::Deserialize;
 
-use crate::reactor::system;
+use crate::system;
 
 /// Where to listen, or `off`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

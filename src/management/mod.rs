@@ -2,6 +2,7 @@
 
 mod api;
 mod call;
+mod commits;
 mod console;
 pub mod definitions;
 mod dispatch;
@@ -24,8 +25,8 @@ mod serve;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use arc_swap::ArcSwap;
@@ -33,11 +34,12 @@ use axum::routing::any;
 use rustls::ServerConfig;
 use tokio::sync::oneshot;
 
+pub use self::commits::Commits;
 pub use self::gauges::Gauges;
 use self::node::Node;
 use crate::catalog::Change;
 use crate::reactor::Door;
-use crate::reactor::system::{self, Clock};
+use crate::system::{self, Clock};
 
 /// A socket to serve HTTP on.
 pub struct Endpoint {
@@ -53,7 +55,7 @@ pub struct Setup {
     pub clock: Clock,
     /// The definitions that the reactors started with, and every commit since.
     pub stored: Arc<Vec<Change>>,
-    pub commits: mpsc::Receiver<Arc<Vec<Change>>>,
+    pub commits: Commits,
     pub gauges: Arc<Gauges>,
     /// The core of each reactor, if they are pinned.
     pub reactor_cores: Vec<usize>,
@@ -97,6 +99,7 @@ impl Control {
                 let router = router(&node, doorway.is_metrics_only);
                 runtime.spawn(doorway.serve(router));
             }
+            runtime.spawn(node.clone().follow_commits());
             runtime.spawn(node.keep_up());
             let _ = runtime.block_on(stopped);
         })?;

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, mpsc};
 use std::time::Duration;
 
+use tokio::sync::Notify;
+
 use super::Gauges;
 use super::Setup;
 use super::error::Result;
@@ -14,7 +16,7 @@ use super::rates::{Rated, Rates, Subject};
 use super::reactors::Reactors;
 use crate::amqp::Name;
 use crate::catalog::{Catalog, Change, Command, NODE, Outcome};
-use crate::reactor::system::Clock;
+use crate::system::Clock;
 use crate::time::Time;
 
 /// The release of RabbitMQ whose API this matches.
@@ -38,6 +40,7 @@ pub struct Node {
     pub editing: tokio::sync::Mutex<()>,
     catalog: RwLock<Catalog>,
     commits: Mutex<mpsc::Receiver<Arc<Vec<Change>>>>,
+    commits_piled_up: Arc<Notify>,
     rates: Mutex<Rates>,
     sessions: Mutex<Sessions>,
     history: Mutex<History>,
@@ -61,7 +64,8 @@ impl Node {
             started: setup.clock.now(),
             editing: tokio::sync::Mutex::default(),
             catalog: RwLock::new(catalog),
-            commits: Mutex::new(setup.commits),
+            commits: Mutex::new(setup.commits.waiting),
+            commits_piled_up: setup.commits.piled_up,
             rates: Mutex::default(),
             sessions: Mutex::default(),
             history: Mutex::default(),
@@ -101,6 +105,13 @@ impl Node {
                 catalog.apply(change);
                 self.sessions().follow(change);
             }
+        }
+    }
+
+    pub async fn follow_commits(self: Arc<Self>) {
+        loop {
+            self.commits_piled_up.notified().await;
+            self.catch_up();
         }
     }
 

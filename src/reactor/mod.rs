@@ -6,7 +6,6 @@ mod rings;
 mod socket;
 mod stopwatch;
 mod storage;
-pub mod system;
 pub mod tls;
 
 use std::collections::VecDeque;
@@ -24,8 +23,8 @@ pub use self::rings::{Door, Order, Wiring};
 use self::socket::Socket;
 use self::stopwatch::Stopwatch;
 pub use self::storage::Storage;
-use self::system::Clock;
 use crate::broker::{Broker, ConnectionId, Emigrant, Fate, Mail, Peer};
+use crate::system::Clock;
 use crate::time::Time;
 
 const WAKER: Token = Token(usize::MAX);

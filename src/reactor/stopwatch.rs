@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::system;
 use crate::broker::meters::{LongTurn, Meters};
+use crate::system;
 use crate::time::Time;
 
 const LONG: Duration = Duration::from_micros(250);

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::rings::Door;
-use super::system;
 use crate::store::{Batch, Store};
+use crate::system;
 
 /// Upkeep waits for this long a pause, because in a flow most of what it would move is about to be acknowledged.
 const PAUSE: Duration = Duration::from_millis(20);

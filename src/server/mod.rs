@@ -25,14 +25,14 @@ use self::listeners::Listeners;
 pub use self::listeners::Service;
 use self::monitor::Monitor;
 pub use self::tls::TlsFiles;
-use crate::broker::{Answer, Asker, Broker, Mail, REACTORS_MAX, Waiter};
+use crate::broker::{Answer, Asker, Broker, Mail, Observer, REACTORS_MAX, Waiter};
 use crate::catalog::{self, Change, Command, Job, Outcome, Registry};
-use crate::management::{self, Control, Gauges};
+use crate::management::{self, Commits, Control, Gauges};
 use crate::message::pool;
-use crate::reactor::system::{self, Clock};
 use crate::reactor::tls::Acceptor;
 use crate::reactor::{Door, Order, Reactor, Setup, Storage};
 use crate::store::{Directory, Disk};
+use crate::system::{self, Clock};
 
 /// A running broker. Dropping it closes its connections, writes what is left and waits for its threads.
 #[derive(Debug)]
@@ -80,8 +80,8 @@ impl Server {
         // Tried first, since it is the likeliest mistake. They are not kept, so that nobody connects before all is ready.
         Listeners::bind(&config.listeners(), None)?;
 
-        let (observer, commits) = mpsc::channel();
-        let (mut server, stored) = Self::launch_reactors(config, &other_cores, clock, &observer)?;
+        let (observer, commits) = Commits::open();
+        let (mut server, stored) = Self::launch_reactors(config, &other_cores, clock, observer)?;
         let guest = || (!definitions.as_ref().is_some_and(DefinitionsFile::has_users)).then(FirstUser::default);
         let first =
             config.first_user.clone().or_else(guest).map_or(Ok(Vec::new()), |user| user.definitions(&stored))?;
@@ -122,7 +122,7 @@ impl Server {
         config: &Config,
         other_cores: &[usize],
         clock: Clock,
-        observer: &mpsc::Sender<Arc<Vec<Change>>>,
+        observer: Observer,
     ) -> Result<(Self, Arc<Vec<Change>>), Error> {
         let reactors = config.cores.len().max(1) as u16;
         let directory = Directory::open(Arc::new(Disk), &config.data_dir).map_err(Error::new)?;
@@ -131,7 +131,8 @@ impl Server {
         let queues =
             stored.iter().filter_map(|(Change::Put(definition) | Change::Delete(definition))| definition.queue());
         let homes: BTreeMap<_, _> = queues.map(|queue| (queue.id, usize::from(queue.reactor))).collect();
-        let mut registry = Some(Registry::new(&stored, directory.epoch(), reactors, config.places_remotely));
+        let mut registry =
+            Some((Registry::new(&stored, directory.epoch(), reactors, config.places_remotely), observer));
         let stores = directory.recover(reactors.into(), &homes).map_err(Error::new)?;
 
         let (doors, wirings) = Reactor::wire(reactors).map_err(Error::new)?;
@@ -146,14 +147,13 @@ impl Server {
             let mut secret = [0; 32];
             getrandom::fill(&mut secret).map_err(Error::new)?;
             let (stored, registry, places_remotely) = (stored.clone(), registry.take(), config.places_remotely);
-            let observer = observer.clone();
             launches.push((format!("reactor-{index}"), move || {
                 // Pinned first, so that its memory is near its core.
                 let pinned = core.map_or(Ok(()), |core| system::pin(&[core]));
                 pool::open(index);
                 let mut broker = Broker::new(index, reactors, secret, clock.now());
-                if let Some(registry) = registry {
-                    broker.keep_registry(registry, Box::new(move |commit| drop(observer.send(commit))));
+                if let Some((registry, observer)) = registry {
+                    broker.keep_registry(registry, observer);
                 }
                 if !places_remotely {
                     broker.move_connections_automatically();

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hasher};
 
 use super::channel::Channel;
-use super::dice::Dice;
 use super::habits::Habit;
 use super::history::{History, Tick};
 use super::network::SharedWire;
@@ -12,6 +11,7 @@ use super::plan::Plan;
 use crate::amqp::frame::{self, FRAME_MAX_MIN, Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{ReplyCode, TableBuilder, Value, text};
+use crate::seeded::dice::Dice;
 use crate::time::Time;
 
 /// What all the clients share.

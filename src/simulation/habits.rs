@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::channel::{Channel, Consumer, Purpose, Source, body};
 use super::client::Scene;
-use super::dice::Dice;
 use super::history::{Life, Publish};
 use super::plan::{self, DELAYED, FANOUT, SINK, WILD_EXCHANGES, WILD_QUEUES};
 use crate::amqp::frame::{self, ContentHeader, FRAME_MAX_MIN};
 use crate::amqp::method::*;
 use crate::amqp::{Properties, TableBuilder, Value};
 use crate::queue::Verdict;
+use crate::seeded::dice::Dice;
 
 const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 

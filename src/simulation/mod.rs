@@ -5,15 +5,15 @@
 mod cases;
 mod channel;
 mod client;
-pub mod dice;
 mod habits;
 mod history;
 mod network;
 mod plan;
 mod reactor;
-pub mod seeds;
 mod story;
 mod world;
+
+use crate::seeded::seeds;
 
 #[test]
 fn the_broker_keeps_its_promises() {

@@ -5,9 +5,9 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::dice::Dice;
 use crate::amqp::{OwnedTable, Table, TableBuilder, Value};
 use crate::catalog::{ApplyTo, Binding, Command, Definition, Exchange, Flags, Pattern, Policy, Queue, Vhost};
+use crate::seeded::dice::Dice;
 
 pub const FANOUT: &str = "fanout";
 pub const DELAYED: &str = "delayed";

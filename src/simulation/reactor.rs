@@ -7,10 +7,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use slab::Slab;
 
-use super::dice::Dice;
 use super::network::{SharedWire, Socket};
 use crate::broker::{Broker, ConnectionId, Emigrant, Fate, Mail, Peer};
 use crate::message::pool;
+use crate::seeded::dice::Dice;
 use crate::store::{Batch, Store};
 use crate::time::Time;
 

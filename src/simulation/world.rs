@@ -8,15 +8,15 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::client::{Client, Scene, State};
-use super::dice::Dice;
 use super::habits::HABITS;
 use super::history::History;
 use super::network::Wire;
 use super::plan::Plan;
 use super::reactor::{Door, Order, Reactor};
-use super::seeds;
 use crate::broker::{Answer, Asker, Broker, Mail, Waiter};
 use crate::catalog::{self, Change, Command, Job, Registry};
+use crate::seeded::dice::Dice;
+use crate::seeded::seeds;
 use crate::store::{Directory, FakeDisk, Sizes};
 use crate::time::Time;
 

@@ -12,18 +12,23 @@ from shortcuts import NEVER_MS, fill, numbered, pipeline, reset
 from wire import ChannelClosed, ConnectionClosed, Disconnected, eventually
 
 BATCH = 250
+STRETCHES = 8
 # Between two reactors each declare waits for a thread to wake, which takes long on a busy machine.
 CYCLES = 10_000 if os.environ.get("LEVERET_CORES") else 100_000
 
 
 def assert_flat_memory(broker, churn_batch, batches):
-    """Over 100,000 cycles, a leak of 50 bytes in each breaks this."""
-    for batch in range(4):
-        churn_batch(batch)
-    before = broker.resident_bytes()
-    for batch in range(4, 4 + batches):
-        churn_batch(batch)
-    assert broker.resident_bytes() - before < 4 * MB
+    """A leak shows in every stretch of the run, and a thread that fell behind for a moment in only some.
+
+    Over 100,000 cycles, a leak of 16 bytes in each breaks this.
+    """
+    growths = []
+    for stretch in range(STRETCHES):
+        before = broker.resident_bytes()
+        for batch in range(stretch * batches // STRETCHES, (stretch + 1) * batches // STRETCHES):
+            churn_batch(batch)
+        growths.append(broker.resident_bytes() - before)
+    assert min(growths) < MB // STRETCHES, growths
 
 
 def life_of(queue, ending):

@@ -2,13 +2,12 @@
 
 use super::link::{Capabilities, Context};
 use super::{Phase, Session};
-use crate::amqp::frame::{FRAME_MAX_MIN, PROTOCOL_HEADER};
+use crate::amqp::frame::{FRAME_MAX, FRAME_MAX_MIN, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, ReplyCode, Table, TableBuilder, Value, text};
 use crate::broker::core::Core;
 use crate::catalog::NODE;
 
-const FRAME_MAX: u32 = 128 << 10;
 const CHANNEL_MAX: u16 = 2047;
 const HEARTBEAT: u16 = 60;
 /// Room for long credentials, and little for a stranger to fill.
@@ -92,7 +91,8 @@ impl Session {
         match self.authenticate(mechanism, start.response.0, core) {
             Ok(user) => {
                 (self.link.user, self.link.mechanism, self.phase) = (user, mechanism, Phase::Tuning);
-                let tune = ConnectionTune { channel_max: CHANNEL_MAX, frame_max: FRAME_MAX, heartbeat: HEARTBEAT };
+                let tune =
+                    ConnectionTune { channel_max: CHANNEL_MAX, frame_max: FRAME_MAX as u32, heartbeat: HEARTBEAT };
                 Context { link: &mut self.link, core }.send(0, tune);
                 Ok(())
             }
@@ -129,7 +129,7 @@ impl Session {
     }
 
     pub(super) fn tune(&mut self, tune: ConnectionTuneOk) -> Result<(), Exception> {
-        let frame_max = agree("frame_max", tune.frame_max, FRAME_MAX)? as usize;
+        let frame_max = agree("frame_max", tune.frame_max, FRAME_MAX as u32)? as usize;
         if frame_max < FRAME_MAX_MIN {
             let reason =
                 format!("negotiated frame_max = {frame_max} is lower than the minimum allowed ({FRAME_MAX_MIN})");

@@ -5,7 +5,8 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::json;
 
 use super::queues;
-use crate::amqp::{Properties, Value, frame, text};
+use crate::amqp::frame::ContentHeader;
+use crate::amqp::{Properties, Value, text};
 use crate::broker::{Answer, Keeper, Mail, Request};
 use crate::catalog::{Destination, Right};
 use crate::collections::Key;
@@ -20,8 +21,6 @@ use crate::queue::{Delivery, Settlement, Verdict};
 
 /// A get takes no more messages once it has this much.
 const GET_BYTES_MAX: usize = 64 << 20;
-/// What the largest frame holds beside a content header's class, weight and body size.
-const PROPERTIES_MAX: usize = (128 << 10) - frame::OVERHEAD - 12;
 
 /// The properties that are text, under the API's names.
 fn texts<'p, 'a>(it: &'p mut Properties<'a>) -> [(&'static str, &'p mut Option<&'a [u8]>); 10] {
@@ -61,15 +60,12 @@ pub fn read_properties(input: &Input) -> Result<Vec<u8>> {
     encode(properties)
 }
 
-/// Properties cannot be split over frames, so no client could receive larger ones.
 pub fn encode(properties: Properties<'_>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     properties.write(&mut bytes);
-    if bytes.len() > PROPERTIES_MAX {
-        return Err(Error::bad(format!(
-            "the properties take {} bytes, and a frame holds {PROPERTIES_MAX}",
-            bytes.len()
-        )));
+    let (len, limit) = (bytes.len(), ContentHeader::PROPERTIES_MAX);
+    if len > limit {
+        return Err(Error::bad(format!("the properties take {len} bytes, and a frame holds {limit}")));
     }
     Ok(bytes)
 }

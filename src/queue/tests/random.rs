@@ -8,8 +8,8 @@ use super::model::{Holder, Item, Model, Spot};
 use crate::queue::ready::REREAD_INTERVAL;
 use crate::queue::settings::Retry;
 use crate::queue::*;
-use crate::simulation::dice::Dice;
-use crate::simulation::seeds;
+use crate::seeded::dice::Dice;
+use crate::seeded::seeds;
 use crate::time::Time;
 
 type Operation = fn(&mut Trial);

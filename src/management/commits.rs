@@ -1,0 +1,50 @@
+//! The way from the registry to the control thread's copy of the catalog.
+
+use std::sync::{Arc, mpsc};
+
+use tokio::sync::Notify;
+
+use crate::broker::Observer;
+use crate::catalog::Change;
+
+/// Commits wait for the next request or tick, since waking the control thread for each would slow every declare.
+/// After this many it is woken all the same, or the memory that they hold would grow with their rate.
+const COMMITS_PER_WAKE: usize = 256;
+
+pub struct Commits {
+    pub(super) waiting: mpsc::Receiver<Arc<Vec<Change>>>,
+    pub(super) piled_up: Arc<Notify>,
+}
+
+impl Commits {
+    pub fn open() -> (Observer, Self) {
+        let ((sender, waiting), piled_up) = (mpsc::channel(), Arc::new(Notify::new()));
+        let (bell, mut count) = (piled_up.clone(), 0);
+        let observer = move |commit| {
+            count = (count + 1) % COMMITS_PER_WAKE;
+            // Without HTTP there is no control thread, and nobody receives.
+            if sender.send(commit).is_ok() && count == 0 {
+                bell.notify_one();
+            }
+        };
+        (Box::new(observer), Self { waiting, piled_up })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::{block_on, poll_once};
+
+    use super::*;
+
+    #[test]
+    fn a_pile_of_commits_wakes_the_control_thread_and_a_few_do_not() {
+        let (mut observer, commits) = Commits::open();
+        let mut is_woken_by = |count| {
+            (0..count).for_each(|_| observer(Arc::default()));
+            block_on(poll_once(commits.piled_up.notified())).is_some()
+        };
+        assert_eq!([255, 1, 255, 1].map(&mut is_woken_by), [false, true, false, true]);
+        assert_eq!(commits.waiting.try_iter().count(), 512);
+    }
+}

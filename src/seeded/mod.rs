@@ -1,0 +1,4 @@
+//! What the seeded tests share.
+
+pub mod dice;
+pub mod seeds;
