@@ -2,14 +2,13 @@
 //!
 //! A full cache stops growing. A key that leaves it walks the trie from the last state that it reached, and the
 //! cache starts afresh only after so many such misses that rebuilding is a small share of the work.
-//! Everything is in flat tables, so that dropping the cache visits no state.
 
 use std::hash::BuildHasher;
-use std::ops::Range;
 
 use foldhash::HashMap;
 
 use super::Words;
+use super::span::Span;
 use super::trie::{NodeId, Trie, Walk, WordId};
 
 type StateId = u32;
@@ -18,26 +17,6 @@ const START: StateId = 0;
 
 /// How many misses a full cache takes, for each state and transition in it, before it starts afresh.
 const MISSES_PER_ENTRY: usize = 16;
-
-/// A run of items in one of the cache's tables.
-#[derive(Clone, Copy, Debug)]
-struct Span {
-    start: u32,
-    end: u32,
-}
-
-impl Span {
-    fn append<T: Copy>(table: &mut Vec<T>, items: &[T]) -> Self {
-        let start = table.len() as u32;
-        table.extend_from_slice(items);
-        Self { start, end: table.len() as u32 }
-    }
-
-    #[inline]
-    fn range(self) -> Range<usize> {
-        self.start as usize..self.end as usize
-    }
-}
 
 #[derive(Debug)]
 struct State {

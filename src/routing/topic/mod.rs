@@ -5,11 +5,14 @@
 //! deterministic automaton, in which a word costs two lookups however many bindings there are.
 
 mod dfa;
+mod recent;
+mod span;
 #[cfg(test)]
 mod tests;
 mod trie;
 
 use self::dfa::Dfa;
+use self::recent::Recent;
 use self::trie::{Trie, Walk};
 
 /// The cache's allowance grows with the bindings, so that many small exchanges stay small.
@@ -23,14 +26,14 @@ const WALKS_BEFORE_CACHING: u32 = 8;
 #[derive(Debug)]
 pub struct Topic<D> {
     trie: Trie<D>,
-    dfa: Option<Dfa<D>>,
+    caches: Option<(Recent<D>, Dfa<D>)>,
     walk: Walk,
     walks_since_change: u32,
 }
 
 impl<D: Copy + Ord> Topic<D> {
     pub fn new() -> Self {
-        Self { trie: Trie::new(), dfa: None, walk: Walk::default(), walks_since_change: 0 }
+        Self { trie: Trie::new(), caches: None, walk: Walk::default(), walks_since_change: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -48,14 +51,14 @@ impl<D: Copy + Ord> Topic<D> {
     }
 
     fn invalidate(&mut self) {
-        self.dfa = None;
+        self.caches = None;
         self.walks_since_change = 0;
     }
 
     #[inline]
     pub fn route(&mut self, key: &[u8], out: &mut Vec<D>) {
-        match &mut self.dfa {
-            Some(dfa) => dfa.route(&self.trie, &mut self.walk, key, out),
+        match &mut self.caches {
+            Some((recent, dfa)) => recent.route(key, out, |out| dfa.route(&self.trie, &mut self.walk, key, out)),
             None => self.route_uncached(key, out),
         }
     }
@@ -66,8 +69,12 @@ impl<D: Copy + Ord> Topic<D> {
         self.walks_since_change += 1;
         if self.walks_since_change == WALKS_BEFORE_CACHING {
             let allowance = CACHE_BYTES_MIN + self.trie.bindings().saturating_mul(CACHE_BYTES_PER_BINDING);
-            self.dfa = Some(Dfa::new(&self.trie, &mut self.walk, allowance.min(CACHE_BYTES_MAX)));
+            self.start_caches(allowance.min(CACHE_BYTES_MAX));
         }
+    }
+
+    fn start_caches(&mut self, allowance: usize) {
+        self.caches = Some((Recent::new(allowance / 16), Dfa::new(&self.trie, &mut self.walk, allowance)));
     }
 }
 

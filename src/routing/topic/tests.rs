@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use super::{Dfa, Topic};
+use super::Topic;
 use crate::routing::tests::seeded;
 
 /// The definition of a match, by backtracking.
@@ -76,17 +76,18 @@ proptest! {
     fn a_tiny_cache_keeps_to_its_allowance_and_gives_the_same_answers(
         bindings in vec(binding(), 1..20),
         keys in vec(key(), 60),
-        allowance in 64..600usize,
+        allowance in prop_oneof![64..600usize, 600..6000usize],
     ) {
         let mut topic = Topic::new();
         for (pattern, queue) in &bindings {
             topic.bind(pattern.as_bytes(), *queue);
         }
-        topic.dfa = Some(Dfa::new(&topic.trie, &mut topic.walk, allowance));
+        topic.start_caches(allowance);
         let answers: Vec<_> = keys.iter().map(|key| (key, expected(&bindings, key))).collect();
         for (key, answer) in answers.iter().cycle().take(400) {
             prop_assert_eq!(&route(&mut topic, key), answer, "key {:?}", key);
-            prop_assert!(topic.dfa.as_ref().unwrap().bytes() <= allowance);
+            let (recent, dfa) = topic.caches.as_ref().unwrap();
+            prop_assert!(recent.bytes() <= allowance / 16 && dfa.bytes() <= allowance);
         }
     }
 }
@@ -102,13 +103,13 @@ fn a_pattern_full_of_hashes_does_not_backtrack() {
 }
 
 #[test]
-fn words_that_are_in_no_pattern_do_not_grow_the_cache() {
+fn words_that_are_in_no_pattern_do_not_grow_the_automaton() {
     let mut topic = Topic::new();
     topic.bind(b"order.*.paid", 1);
     topic.bind(b"order.special.#", 2);
     let mut cache_after = |orders: std::ops::Range<u32>| {
         orders.for_each(|order| assert_eq!(route(&mut topic, &format!("order.{order}.paid")), [1]));
-        topic.dfa.as_ref().unwrap().bytes()
+        topic.caches.as_ref().unwrap().1.bytes()
     };
     assert_eq!(cache_after(0..20), cache_after(20..1000));
 }
