@@ -5,8 +5,8 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::{
-    Binding, Catalog, Change, Definition, Exchange, Flags, Owner, Queue, User, Vhost, VhostRecord, shard_name,
-    shard_prefix,
+    Binding, Bindings, Catalog, Change, Definition, Exchange, Flags, Owner, Queue, User, Vhost, VhostRecord,
+    shard_name, shard_prefix,
 };
 use crate::amqp::{Exception, Name, OwnedTable, ReplyCode, Table};
 use crate::queue::{Locator, QueueId, QueueType};
@@ -206,7 +206,7 @@ impl<'a> Cascade<'a> {
 
     fn delete(&mut self, definition: Definition) -> Option<Change> {
         let catalog = self.catalog;
-        let first_binding = |bindings: &BTreeSet<Arc<Binding>>| bindings.first().cloned().map(Definition::Binding);
+        let first_binding = |bindings: &Bindings| bindings.iter().next().cloned().map(Definition::Binding);
         let (current, dependant) = match &definition {
             Definition::Vhost(vhost) => {
                 let record = catalog.vhost_named(&vhost.name)?;
@@ -290,10 +290,12 @@ impl<'a> Cascade<'a> {
         let wanted: BTreeSet<_> = (0..count).map(|number| binding(shard_name(exchange, number), key)).collect();
 
         let prefix = shard_prefix(exchange);
-        let bound = record.outgoing.range(binding(prefix[..].into(), b"")..);
-        for unwanted in bound.take_while(|it| it.destination.starts_with(&prefix)).filter(|it| !wanted.contains(&***it))
-        {
-            self.then(Command::Delete(Definition::Binding(unwanted.clone())));
+        let later = vhost.queues.range(Name::from(&prefix[..])..).map(|(name, _)| name);
+        for shard in later.take_while(|name| name.starts_with(&prefix)) {
+            for unwanted in record.outgoing.parallel(&binding(shard.clone(), b"")).filter(|it| !wanted.contains(&***it))
+            {
+                self.then(Command::Delete(Definition::Binding(unwanted.clone())));
+            }
         }
         for (binding, reactor) in wanted.into_iter().zip(0..).filter(|(it, _)| it.destination.len() <= 255) {
             let name = binding.destination.clone();

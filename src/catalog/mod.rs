@@ -4,6 +4,7 @@
 //! its own, so routing reads nothing shared, and a key means the same in every copy.
 
 mod access;
+mod bindings;
 mod cascade;
 mod codec;
 mod definition;
@@ -16,10 +17,11 @@ pub mod samples;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::access::{Hashing, Password, Pattern, Permission, Right, Seat, TopicPermission, Usage, User};
+pub use self::bindings::Bindings;
 pub use self::cascade::Command;
 pub use self::definition::{
     Binding, Change, DELAYED_TYPE, Definition, Exchange, Flags, Owner, Parameter, Queue, Vhost,
@@ -94,8 +96,8 @@ fn shard_name(exchange: &[u8], number: i64) -> Name {
 pub struct ExchangeRecord {
     pub definition: Arc<Exchange>,
     pub vhost: Key,
-    pub outgoing: BTreeSet<Arc<Binding>>,
-    pub incoming: BTreeSet<Arc<Binding>>,
+    pub outgoing: Bindings,
+    pub incoming: Bindings,
     pub holding: Option<Destination>,
     /// The messages that this reactor's channels published to it, and how many queues those reached.
     pub published_in: u64,
@@ -111,7 +113,7 @@ pub struct ExchangeRecord {
 pub struct QueueRecord {
     pub definition: Arc<Queue>,
     pub vhost: Key,
-    pub incoming: BTreeSet<Arc<Binding>>,
+    pub incoming: Bindings,
     /// The delayed exchange whose messages it holds.
     pub holds_for: Option<Key>,
 }
@@ -176,7 +178,7 @@ impl Catalog {
         self.queues.get(self.vhost_named(vhost)?.queues.get(name)?.key)
     }
 
-    pub fn has_binding(&self, binding: &Binding) -> bool {
+    pub fn has_binding(&self, binding: &Arc<Binding>) -> bool {
         self.exchange_named(&binding.vhost, &binding.source).is_some_and(|source| source.outgoing.contains(binding))
     }
 
@@ -224,8 +226,12 @@ impl Catalog {
                 Some(Applied { previous: Some(definition.clone()), queue })
             }
             Definition::Queue(queue) if is_put => {
-                let record =
-                    QueueRecord { definition: queue.clone(), vhost: home, incoming: BTreeSet::new(), holds_for: None };
+                let record = QueueRecord {
+                    definition: queue.clone(),
+                    vhost: home,
+                    incoming: Bindings::default(),
+                    holds_for: None,
+                };
                 let (names, key) = (&mut vhost?.queues, self.queues.insert(record));
                 names.insert(queue.name.clone(), Destination { key, reactor: queue.reactor });
                 Some(Applied { previous: None, queue: Some(key) })
@@ -259,8 +265,8 @@ impl Catalog {
         let key = self.exchanges.insert(Box::new(ExchangeRecord {
             definition: exchange.clone(),
             vhost,
-            outgoing: BTreeSet::new(),
-            incoming: BTreeSet::new(),
+            outgoing: Bindings::default(),
+            incoming: Bindings::default(),
             holding: None,
             published_in: 0,
             published_out: 0,
@@ -271,7 +277,7 @@ impl Catalog {
         names.insert(exchange.name.clone(), key);
         let holding = exchange.holding.as_ref().map(|queue| {
             let record =
-                QueueRecord { definition: queue.clone(), vhost, incoming: BTreeSet::new(), holds_for: Some(key) };
+                QueueRecord { definition: queue.clone(), vhost, incoming: Bindings::default(), holds_for: Some(key) };
             Destination { key: self.queues.insert(record), reactor: queue.reactor }
         });
         self.exchanges.get_mut(key)?.holding = holding;
@@ -279,20 +285,19 @@ impl Catalog {
     }
 
     fn update_binding(&mut self, vhost: Key, binding: &Arc<Binding>, is_put: bool) -> Option<()> {
-        let update = |set: &mut BTreeSet<_>| if is_put { set.insert(binding.clone()) } else { set.remove(binding) };
         let vhost = self.vhosts.get(vhost)?;
         let source = *vhost.exchanges.get(&binding.source)?;
         let destination = if binding.to_exchange {
             let key = *vhost.exchanges.get(&binding.destination)?;
-            update(&mut self.exchanges.get_mut(key)?.incoming);
+            self.exchanges.get_mut(key)?.incoming.update(binding, is_put);
             Destination::exchange(key)
         } else {
             let destination = *vhost.queues.get(&binding.destination)?;
-            update(&mut self.queues.get_mut(destination.key)?.incoming);
+            self.queues.get_mut(destination.key)?.incoming.update(binding, is_put);
             destination
         };
         let source = self.exchanges.get_mut(source)?;
-        if !update(&mut source.outgoing) || self.skips_routers {
+        if !source.outgoing.update(binding, is_put) || self.skips_routers {
             return Some(());
         }
         let (key, arguments, name) = (&binding.key, binding.arguments.view(), &binding.destination);

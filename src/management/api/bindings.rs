@@ -40,7 +40,7 @@ pub fn implicit(vhost: &Name, queue: &Name) -> Arc<Binding> {
 fn outgoing<'a>(exchange: &'a ExchangeRecord, catalog: &'a Catalog) -> impl Iterator<Item = Arc<Binding>> + 'a {
     let vhost = catalog.vhost(exchange.vhost).filter(|_| exchange.definition.name.is_empty());
     let queues = vhost.into_iter().flat_map(|vhost| vhost.queues.keys());
-    queues.map(|queue| implicit(&exchange.definition.vhost, queue)).chain(exchange.outgoing.iter().cloned())
+    queues.map(|queue| implicit(&exchange.definition.vhost, queue)).chain(exchange.outgoing.sorted().cloned())
 }
 
 fn reply(call: &Call, bindings: impl Iterator<Item = Arc<Binding>>) -> Reply {
@@ -60,12 +60,12 @@ pub async fn from_exchange(call: Call) -> Reply {
 }
 
 pub async fn to_exchange(call: Call) -> Reply {
-    reply(&call, exchanges::find(&call, &call.node.catalog())?.1.incoming.iter().cloned())
+    reply(&call, exchanges::find(&call, &call.node.catalog())?.1.incoming.sorted().cloned())
 }
 
 pub async fn to_queue(call: Call) -> Reply {
     let ((place, queue), catalog) = (queues::find(&call)?, call.node.catalog());
-    let incoming = catalog.queues.get(place.key).into_iter().flat_map(|record| record.incoming.iter().cloned());
+    let incoming = catalog.queues.get(place.key).into_iter().flat_map(|record| record.incoming.sorted().cloned());
     reply(&call, [implicit(&queue.vhost, &queue.name)].into_iter().chain(incoming))
 }
 
@@ -80,11 +80,15 @@ fn ends(call: &Call) -> Result<Binding> {
     Ok(Binding { vhost, source, to_exchange, destination, key, arguments: OwnedTable::default() })
 }
 
+fn parallel<'a>(ends: &Binding, catalog: &'a Catalog) -> impl Iterator<Item = &'a Arc<Binding>> {
+    catalog.exchange_named(&ends.vhost, &ends.source).into_iter().flat_map(|source| source.outgoing.parallel(ends))
+}
+
 /// Some tools give the bare routing key for the properties key.
 fn find(call: &Call) -> Result<Arc<Binding>> {
     let (ends, key, catalog) = (ends(call)?, call.part("key"), call.node.catalog());
-    let by_properties = read::parallel(&ends, &catalog).find(|it| properties_key(it).as_bytes() == &*key);
-    let by_key = || read::parallel(&ends, &catalog).find(|it| it.key == key && it.arguments.view().is_empty());
+    let by_properties = parallel(&ends, &catalog).find(|it| properties_key(it).as_bytes() == &*key);
+    let by_key = || parallel(&ends, &catalog).find(|it| it.key == key && it.arguments.view().is_empty());
     let missing = || Error::missing(format!("binding '{key}' from '{}' to '{}'", ends.source, ends.destination));
     by_properties.or_else(by_key).cloned().ok_or_else(missing)
 }
@@ -98,7 +102,9 @@ fn check(call: &Call, binding: &Binding) -> Result<()> {
 }
 
 pub async fn between(call: Call) -> Reply {
-    reply(&call, read::parallel(&ends(&call)?, &call.node.catalog()).cloned())
+    let mut bindings: Vec<_> = parallel(&ends(&call)?, &call.node.catalog()).cloned().collect();
+    bindings.sort_unstable();
+    reply(&call, bindings.into_iter())
 }
 
 pub async fn show(call: Call) -> Reply {

@@ -50,7 +50,7 @@ impl<'a> Journey<'a> {
         let exchange = self.catalog.exchange(key)?;
         let is_delayed = exchange.holding.is_some() && delay_of(self.address.properties).is_some();
         let (mut matched, mut unmatched): (Vec<_>, Vec<_>) =
-            exchange.outgoing.iter().filter(|_| !is_delayed).cloned().partition(|it| self.matches(exchange, it));
+            exchange.outgoing.sorted().filter(|_| !is_delayed).cloned().partition(|it| self.matches(exchange, it));
         unmatched.truncate(UNMATCHED_MAX);
         if exchange.definition.name.is_empty() {
             let named = self.queues.iter().filter(|queue| self.address.keys().any(|key| *key == ****queue));

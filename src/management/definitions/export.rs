@@ -35,7 +35,7 @@ fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
     };
     let policies = each().flat_map(|vhost| vhost.policies.values()).filter(|policy| !policy.is_operator);
     let declared = exchanges().map(|it| &it.definition).filter(|it| !is_built_in(&it.name));
-    let bindings = exchanges().flat_map(|it| &it.outgoing).filter(|it| leads_to_exported(it));
+    let bindings = exchanges().flat_map(|it| it.outgoing.sorted()).filter(|it| leads_to_exported(it));
     Value::from_iter([
         ("parameters", entries(each().flat_map(|vhost| write::parameters(vhost, catalog)), write::parameter)),
         ("policies", entries(policies, |it, out| write::policy(it, out))),
@@ -47,7 +47,7 @@ fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
 
 /// JSON cannot carry a name that is not UTF-8, so an import would make something else of it.
 fn warn_of_altered_names(vhost: &VhostRecord, catalog: &Catalog) {
-    let bindings = vhost.exchanges.values().filter_map(|key| catalog.exchange(*key)).flat_map(|it| &it.outgoing);
+    let bindings = vhost.exchanges.values().filter_map(|key| catalog.exchange(*key)).flat_map(|it| it.outgoing.iter());
     let objects = vhost.queues.keys().chain(vhost.exchanges.keys()).chain(vhost.policies.values().map(|it| &it.name));
     let names = objects.chain(bindings.map(|it| &it.key)).chain([&vhost.definition.name]);
     warn_of_altered(names);

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
 use super::write::hashing_name;
-use crate::amqp::{Name, OwnedTable, Value};
+use crate::amqp::{Name, Value};
 use crate::catalog::{
     ApplyTo, Binding, Catalog, Exchange, Flags, Hashing, Password, Pattern, Permission, Policy, Queue, TopicPermission,
     User, Vhost,
@@ -160,22 +160,13 @@ pub fn queue(vhost: &Vhost, name: Name, input: &Input) -> Result<Queue> {
     Ok(Queue::new(vhost, not_empty(name)?, flags(input)?, None, to_table(&arguments)?.view())?)
 }
 
-/// The bindings with the same ends as this one, from its key on.
-pub fn parallel<'a>(like: &Binding, catalog: &'a Catalog) -> impl Iterator<Item = &'a Arc<Binding>> + use<'a> {
-    let first = Binding { arguments: OwnedTable::default(), ..like.clone() };
-    let later = catalog.exchange_named(&like.vhost, &like.source).map(|it| it.outgoing.range::<Binding, _>(&first..));
-    later
-        .into_iter()
-        .flatten()
-        .take_while(move |it| (it.to_exchange, &it.destination) == (first.to_exchange, &first.destination))
-}
-
 /// Completes `ends` with a key and arguments. JSON has no integer widths, so an existing binding that differs only in
 /// those is the same binding.
 pub fn binding(ends: Binding, input: &Input, catalog: &Catalog) -> Result<Arc<Binding>> {
     let binding =
         Binding { key: input.name("routing_key")?.unwrap_or_default(), arguments: input.table("arguments")?, ..ends };
-    let mut with_same_key = parallel(&binding, catalog).take_while(|it| it.key == binding.key);
+    let source = catalog.exchange_named(&binding.vhost, &binding.source);
+    let mut with_same_key = source.into_iter().flat_map(|source| source.outgoing.with_same_key(&binding));
     let current = with_same_key.find(|it| Value::Table(it.arguments.view()) == Value::Table(binding.arguments.view()));
     Ok(current.cloned().unwrap_or_else(|| Arc::new(binding.clone())))
 }
