@@ -123,7 +123,7 @@ impl Rig {
         broker.keep_registry(Registry::new(&[], 1, 1, false), Box::new(drop));
         let waiter = Waiter { asker: Asker::Nobody, answer: None, doomed: None };
         broker.post(Mail::Define(Box::new(Job { commands: catalog::samples::guest(), declarer: None, waiter })));
-        let id = broker.accept(Peer { remote: address, local: address, tls: None }, 0);
+        let id = broker.accept(Peer { remote: address, local: address, tls: None, crowded_by: None }, 0);
         let mut rig = Self { broker, id, now, output: Vec::new() };
         rig.pass(Duration::ZERO);
         rig

@@ -36,6 +36,10 @@ pub fn raise_descriptor_limit() -> u64 {
     rlimit::increase_nofile_limit(u64::MAX).unwrap_or(0)
 }
 
+pub fn descriptor_limit() -> u64 {
+    rlimit::Resource::NOFILE.get_soft().unwrap_or(u64::MAX)
+}
+
 /// The cores that this thread may run on.
 #[cfg(target_os = "linux")]
 pub fn allowed_cores() -> Vec<usize> {

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::handoff::Handoffs;
 use super::journal::Journal;
+use super::link::Buffers;
 use super::mail::{Asker, ConnectionId, Mail, Waiter};
-use super::meters::Meters;
+use super::meters::{Event, Meters};
 use super::post::Post;
 use super::rewrite::Scratch;
-use super::session::Buffers;
 use crate::catalog::{Catalog, Command, Job};
 use crate::collections::Key;
 use crate::queue::QueueId;
@@ -157,6 +157,17 @@ impl Core {
     #[inline]
     pub fn is_short_of_memory(&self) -> bool {
         self.ready_weight >= READY_WEIGHT_MAX || self.alarms.memory
+    }
+
+    #[inline]
+    pub fn count_publish(&mut self, vhost: Key, exchange: Key, size: usize, queues: usize) {
+        self.meters.count(vhost, Event::Published, 1);
+        self.meters.count(vhost, Event::Routed, queues as u64);
+        self.meters.count_size(size);
+        if let Some(record) = self.catalog.exchanges.get_mut(exchange) {
+            record.published_in += 1;
+            record.published_out += queues as u64;
+        }
     }
 
     /// A number that no client can guess, for generated names and reply addresses.

@@ -19,6 +19,8 @@ use crate::store::Op;
 /// publishes waiting, a message that has died this often in a row is dropped rather than multiplied again.
 const STORM: usize = 10_000;
 const STORM_GENERATION: usize = 3;
+/// While this much is on its way, queues that make dead letters read no more from their disk.
+const WEIGHT_MAX: usize = 16 << 20;
 
 /// Why an entry leaves its queue for others.
 #[derive(Clone, Copy)]
@@ -54,6 +56,7 @@ enum Source {
 
 struct Handoff {
     source: Source,
+    weight: usize,
     receipts_due: usize,
     refused: bool,
     unstored: bool,
@@ -62,6 +65,9 @@ struct Handoff {
 #[derive(Default)]
 pub struct Handoffs {
     open: Slots<Handoff>,
+    weight: usize,
+    /// The reads that wait for the weight to fall.
+    held_back: Vec<Op>,
     targets: Vec<Destination>,
     more_keys: Vec<u8>,
 }
@@ -73,6 +79,12 @@ impl Handoffs {
 }
 
 impl Core {
+    /// Reads a page that may turn into dead letters, once the earlier ones have arrived. Their queues may be on a slower
+    /// reactor, and a whole backlog would otherwise pile up in between.
+    pub fn load_for_departure(&mut self, load: Op) {
+        if self.handoffs.weight > WEIGHT_MAX { self.handoffs.held_back.push(load) } else { self.journal.log(load) }
+    }
+
     /// Sends an entry on.
     pub fn depart(&mut self, departure: Departure, dead_letter: Option<&DeadLetter>) -> Passage {
         let Some(record) = self.catalog.queues.get(departure.queue) else {
@@ -114,27 +126,28 @@ impl Core {
         }
         self.handoffs.targets.retain(|target| !departure.reached.contains(&target.key));
         match message.filter(|_| !self.handoffs.targets.is_empty()) {
-            Some(message) if departure.entry.durable || must_arrive => {
-                self.hand_off(message, Some(Source::Queue { departure, must_arrive }));
-                Passage::UnderWay
-            }
             Some(message) => {
-                self.hand_off(message, None);
-                Passage::Over { has_arrived: true }
+                self.hand_off(message, Source::Queue { departure, must_arrive });
+                Passage::UnderWay
             }
             None if !departure.reached.is_empty() => self.conclude(&departure, true),
             None if must_arrive && is_unroutable => Passage::Stranded(departure),
             None => {
-                let (envelope, cause) = (original.envelope(), departure.cause);
-                let reason = if let Cause::Died(death) = cause { death.name() } else { "unroutable" };
-                let Properties { user_id, app_id, .. } = envelope.decode();
-                self.meters.count(vhost, Event::Discarded, 1);
-                let dropped = self.meters.note_drop(self.now, vhost, reason, envelope);
-                dropped.queue = matches!(cause, Cause::Died(_)).then_some(name);
-                dropped.sender.extend_from_slice(user_id.or(app_id).unwrap_or_default());
+                let reason = if let Cause::Died(death) = departure.cause { death.name() } else { "unroutable" };
+                self.note_loss(&departure, reason);
                 self.conclude(&departure, false)
             }
         }
+    }
+
+    fn note_loss(&mut self, departure: &Departure, reason: &'static str) {
+        let Some(record) = self.catalog.queues.get(departure.queue) else { return };
+        let envelope = departure.entry.message.envelope();
+        let Properties { user_id, app_id, .. } = envelope.decode();
+        self.meters.count(record.vhost, Event::Discarded, 1);
+        let dropped = self.meters.note_drop(self.now, record.vhost, reason, envelope);
+        dropped.queue = matches!(departure.cause, Cause::Died(_)).then(|| record.definition.name.clone());
+        dropped.sender.extend_from_slice(user_id.or(app_id).unwrap_or_default());
     }
 
     /// Publishes a message for the management API, and answers whether it was routed.
@@ -145,7 +158,7 @@ impl Core {
                 self.meters.count(vhost, Event::ReturnedUnroutable, 1);
                 self.post.answer(asker, Answer::Routed(false));
             }
-            Ok(message) => self.hand_off(message, Some(Source::Outside(asker))),
+            Ok(message) => self.hand_off(message, Source::Outside(asker)),
         }
     }
 
@@ -169,17 +182,6 @@ impl Core {
         Ok(message)
     }
 
-    #[inline]
-    pub fn count_publish(&mut self, vhost: Key, exchange: Key, size: usize, queues: usize) {
-        self.meters.count(vhost, Event::Published, 1);
-        self.meters.count(vhost, Event::Routed, queues as u64);
-        self.meters.count_size(size);
-        if let Some(record) = self.catalog.exchanges.get_mut(exchange) {
-            record.published_in += 1;
-            record.published_out += queues as u64;
-        }
-    }
-
     fn route_stored(&mut self, exchange: Option<Key>, message: &Message, with_more_keys: bool) {
         let (envelope, Handoffs { targets, more_keys, .. }) = (message.envelope(), &mut self.handoffs);
         more_keys.clear();
@@ -190,20 +192,17 @@ impl Core {
         self.catalog.route(exchange.unwrap_or_default(), address, targets);
     }
 
-    fn hand_off(&mut self, message: Message, source: Option<Source>) {
+    fn hand_off(&mut self, message: Message, source: Source) {
         let mut traits = rewrite::traits(&message.envelope().decode()).unwrap_or_default();
         // A quorum queue stores a transient message too, and so must the next queue.
-        traits.persistent |= matches!(&source, Some(Source::Queue { departure, .. }) if departure.entry.durable);
+        traits.persistent |= matches!(&source, Source::Queue { departure, .. } if departure.entry.durable);
         let targets = mem::take(&mut self.handoffs.targets);
-        let handoff = source.map(|source| {
-            self.handoffs.open.insert(Handoff { source, receipts_due: targets.len(), refused: false, unstored: false })
-        });
+        let (weight, receipts_due) = (message.weight(), targets.len());
+        let handoff =
+            self.handoffs.open.insert(Handoff { source, weight, receipts_due, refused: false, unstored: false });
+        self.handoffs.weight += weight;
         for &Destination { key: queue, reactor } in &targets {
-            let origin = handoff.map_or(Origin::Nobody, |handoff| Origin::Handoff {
-                reactor: self.post.reactor,
-                handoff,
-                queue,
-            });
+            let origin = Origin::Handoff { reactor: self.post.reactor, handoff, queue };
             self.post.errands.push_back((reactor, Mail::Publish { queue, message: message.clone(), traits, origin }));
         }
         self.handoffs.targets = targets;
@@ -215,20 +214,30 @@ impl Core {
         handoff.receipts_due -= 1;
         handoff.refused |= matches!(receipt, Receipt::Refused | Receipt::Declined);
         handoff.unstored |= receipt == Receipt::Unstored;
-        let may_be_retried = handoff.receipts_due > 0 || handoff.refused || handoff.unstored;
-        if let (Source::Queue { departure, .. }, Receipt::Taken, true) = (&mut handoff.source, receipt, may_be_retried)
+        let is_unfinished = handoff.receipts_due > 0 || handoff.refused || handoff.unstored;
+        if let Source::Queue { departure, must_arrive } = &mut handoff.source
+            && (receipt == Receipt::Taken && is_unfinished && (departure.entry.durable || *must_arrive))
         {
             departure.reached.push(queue);
         }
         if handoff.receipts_due > 0 {
             return None;
         }
-        let Handoff { source, refused, unstored, .. } = self.handoffs.open.remove(key)?;
+        let Handoff { source, weight, refused, unstored, .. } = self.handoffs.open.remove(key)?;
+        self.handoffs.weight -= weight;
+        if self.handoffs.weight <= WEIGHT_MAX / 2 {
+            self.handoffs.held_back.drain(..).for_each(|load| self.journal.log(load));
+        }
         match source {
-            Source::Queue { departure, must_arrive } if unstored || (refused && must_arrive) => {
+            Source::Queue { departure, must_arrive }
+                if (unstored && departure.entry.durable) || ((unstored || refused) && must_arrive) =>
+            {
                 return Some((departure.queue, Passage::Stranded(departure)));
             }
             Source::Queue { departure, .. } => {
+                if refused {
+                    self.note_loss(&departure, "refused");
+                }
                 let passage = self.conclude(&departure, true);
                 return departure.is_retry.then_some((departure.queue, passage));
             }

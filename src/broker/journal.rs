@@ -14,6 +14,8 @@ const BACKLOG_MAX: usize = 4 << 20;
 /// Somebody who waits until all that was logged before is safe.
 pub enum Pending {
     Receipt(Origin),
+    /// Its message is not stored, but has helped to fill the batch. It waits only so that it does not outrun the disk.
+    Pace(Origin),
     Answer(Asker, Answer),
 }
 
@@ -47,17 +49,26 @@ impl Journal {
         self.pending.push_back(pending);
     }
 
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.backlog > BACKLOG_MAX
+    }
+
     /// Slows down a connection whose publish has just added to the backlog.
     #[inline]
     pub fn throttle(&mut self, connection: ConnectionId, post: &mut Post) {
-        if self.backlog > BACKLOG_MAX && self.paused.insert(connection) {
+        if self.is_behind() && self.paused.insert(connection) {
             post.tell(connection.channel(0, 0), News::Pause);
         }
     }
 
+    pub fn has_batch(&self) -> bool {
+        !self.is_writing && (!self.open.ops.is_empty() || self.open.sync)
+    }
+
     /// The next batch for the storage thread, unless it has one or there is nothing to write.
     pub fn take(&mut self, post: &mut Post) -> Option<Batch> {
-        if self.is_writing || (self.open.ops.is_empty() && !self.open.sync) {
+        if !self.has_batch() {
             return None;
         }
         while let Some(connection) = self.paused.pop_first() {
@@ -89,7 +100,9 @@ impl Journal {
             if *waiting > 0 {
                 *waiting -= 1;
                 match (self.pending.pop_front(), &batch.log_fault) {
-                    (Some(Pending::Receipt(origin)), None) => post.receipt(origin, Receipt::Taken),
+                    (Some(Pending::Receipt(origin)), None) | (Some(Pending::Pace(origin)), _) => {
+                        post.receipt(origin, Receipt::Taken)
+                    }
                     (Some(Pending::Receipt(origin)), Some(_)) => post.receipt(origin, Receipt::Unstored),
                     (Some(Pending::Answer(asker, answer)), None) => post.answer(asker, answer),
                     (Some(Pending::Answer(asker, _)), Some(fault)) => {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::migration::Step;
-use super::post::Post;
 use super::{Alarms, Broker};
 use crate::amqp::Exception;
 use crate::catalog::{Change, Destination, Job, Outcome};
@@ -52,7 +51,6 @@ pub struct Recipient {
 /// Who published a message, and the number of the receipt that they wait for.
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
-    Nobody,
     /// Zero asks for no receipt.
     Channel(ChannelId, u64),
     Handoff {
@@ -155,21 +153,6 @@ pub enum News {
     Resume,
     /// An operator closes the connection.
     Close(Exception),
-}
-
-impl News {
-    /// Answers for a channel that is not there.
-    pub(super) fn bounce(self, post: &mut Post) {
-        match self {
-            Self::Reply(Reply { content: ReplyContent::Message(_, origin), .. }) => {
-                post.receipt(origin, Receipt::Declined)
-            }
-            Self::Reply(Reply { content: ReplyContent::Probe(asker), .. }) => {
-                post.tell(asker, Self::Answer(Answer::Empty))
-            }
-            _ => {}
-        }
-    }
 }
 
 /// A message for a direct reply-to address, or a question whether that address is in use.

@@ -163,7 +163,7 @@ impl Broker {
             None if matches!(news, News::Close(_)) && self.core.post.whereabouts(id) != self.core.post.reactor => {
                 self.core.post.tell(channel, news);
             }
-            None => news.bounce(&mut self.core.post),
+            None => self.core.post.bounce(news),
         }
     }
 

@@ -4,13 +4,16 @@
 //! and then takes the outboxes, the next batch and the output of the touched connections.
 
 mod channel;
+mod chores;
 mod core;
 mod desk;
+mod dispatch;
 mod handoff;
 mod host;
 #[cfg(test)]
 mod inspect;
 mod journal;
+mod link;
 mod mail;
 pub mod meters;
 mod migration;
@@ -25,17 +28,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 pub use self::core::Alarms;
-use self::core::{ALLOWANCE, Core, Timer};
+use self::core::{ALLOWANCE, Core};
 use self::desk::Desk;
 pub use self::desk::Observer;
-use self::host::{Host, SLICE};
-use self::mail::Receipt;
+use self::host::Host;
+pub use self::link::{Output, Peer, Tls};
 pub use self::mail::{Answer, Asker, ChannelId, ConnectionId, Keeper, Mail, News, Request, Waiter};
 pub use self::migration::Emigrant;
 use self::migration::{Migration, Step};
 use self::replica::Replica;
+pub use self::session::Fate;
 use self::session::Session;
-pub use self::session::{Fate, Output, Peer, Tls};
 use self::stopping::Stopping;
 use crate::catalog::{Change, Registry};
 use crate::collections::{Annex, Key, Slots};
@@ -199,7 +202,7 @@ impl Broker {
 
     /// Has a connection come up among the touched ones.
     pub fn touch(&mut self, id: ConnectionId) {
-        self.with_session(id, |session, core| session::Context { link: &mut session.link, core }.touch());
+        self.with_session(id, |session, core| link::Context { link: &mut session.link, core }.touch());
     }
 
     /// Counts the system calls that open or close a socket against the allowance.
@@ -279,245 +282,5 @@ impl Broker {
         if let Some(host) = self.hosts.get_mut(key) {
             action(host, &mut self.core);
         }
-    }
-
-    #[inline]
-    fn pump(&mut self) {
-        while !self.core.is_spent()
-            && let Some(mail) = self.core.post.local.pop_front()
-        {
-            self.core.spent += 1;
-            self.handle(mail);
-        }
-    }
-
-    #[inline]
-    fn handle(&mut self, mail: Mail) {
-        match mail {
-            Mail::Publish { queue, message, traits, origin } => match self.hosts.get_mut(queue) {
-                Some(host) => host.publish(message, traits, origin, &mut self.core),
-                None => self.core.post.receipt(origin, Receipt::Declined),
-            },
-            Mail::News(channel, news) => self.tell(channel, news),
-            Mail::Settle { queue, holder, settlement } => {
-                self.with_host(queue, |host, core| host.settle(holder, settlement, core))
-            }
-            Mail::Buffer(spare) => pool::put(spare),
-            other => self.handle_rare(other),
-        }
-    }
-
-    #[inline]
-    fn tell(&mut self, channel: ChannelId, news: News) {
-        match self.sessions.get_mut(usize::from(channel.birth)).and_then(|sessions| sessions.get_mut(channel.key)) {
-            Some(session) => {
-                session.hear(channel, news, &mut self.core);
-                if session.is_over() {
-                    self.remove_session(channel.connection());
-                }
-            }
-            None => self.hold_or_bounce(channel, news),
-        }
-    }
-
-    #[inline(never)]
-    fn handle_rare(&mut self, mail: Mail) {
-        match mail {
-            Mail::Leaving { queue, holder } => {
-                self.with_host(queue, |host, core| host.queue.announce_leaving(holder, core.now))
-            }
-            Mail::Credit { queue, holder, bytes } => self.with_host(queue, |host, core| {
-                host.queue.grant(holder, bytes);
-                host.tend(core);
-            }),
-            Mail::Wake { queue, holder, channel } => {
-                self.with_host(queue, |host, core| {
-                    host.queue.wake(holder);
-                    host.tend(core);
-                });
-                self.core.post.tell(channel, News::Offered);
-            }
-            Mail::Prefetch { queue, holder, count } => self.with_host(queue, |host, core| {
-                host.queue.set_prefetch(holder, count);
-                host.tend(core);
-            }),
-            Mail::Ask { queue, asker, request } => match self.hosts.get_mut(queue) {
-                Some(host) => host.ask(asker, request, &mut self.core),
-                None => self.core.post.answer(asker, Answer::Gone),
-            },
-            Mail::Move(id, step) => self.on_move(id, step),
-            Mail::Spare(queue) => self.with_host(queue, Host::spare),
-            Mail::Fence(channel) => self.core.post.tell(channel, News::Fenced),
-            Mail::HandoffReceipt { handoff, queue, receipt } => {
-                if let Some((source, passage)) = self.core.on_handoff_receipt(handoff, queue, receipt) {
-                    self.with_host(source, |host, core| host.on_passage(passage, core));
-                }
-            }
-            Mail::Inject { vhost, message, asker } => self.core.inject(vhost, &message, asker),
-            Mail::Define(job) => {
-                if let Some(desk) = &mut self.desk {
-                    desk.registry.submit(*job);
-                    desk.work(&mut self.core);
-                }
-            }
-            Mail::Changes(changes) => {
-                self.replica.push(changes);
-                self.follow_changes();
-            }
-            Mail::Applied(reactor) => self.desk.iter_mut().for_each(|desk| desk.on_applied(reactor, &mut self.core)),
-            Mail::Alarms(alarms) => {
-                self.core.alarms = alarms;
-                self.make_room();
-                self.desk.iter_mut().for_each(|desk| desk.registry.is_short_of_disk = alarms.disk);
-            }
-            Mail::Visit(visit) => {
-                visit(self);
-                // On a shared core the visitor runs at once and sends its next slice, which must not join this turn.
-                self.core.spent += ALLOWANCE;
-            }
-            Mail::Stop => self.begin_stopping(),
-            Mail::Stopped(round) => self.stopping.note(round),
-            Mail::Version(_) => {}
-            Mail::Publish { .. } | Mail::News(..) | Mail::Settle { .. } | Mail::Buffer(_) => self.handle(mail),
-        }
-    }
-
-    /// Does a slice of each kind of work that no input asks for. Returns the name of the kind that did the most.
-    pub fn work(&mut self) -> Option<&'static str> {
-        type Chore = (&'static str, usize, fn(&mut Broker));
-        const CHORES: [Chore; 7] = [
-            ("passing messages", ALLOWANCE, Broker::work_mail),
-            ("finishing disk writes", ALLOWANCE, Broker::work_storage),
-            ("running timers", ALLOWANCE / 4, Broker::work_timers),
-            ("changing definitions", ALLOWANCE / 2, Broker::work_definitions),
-            ("working through a queue", ALLOWANCE / 4, Broker::work_queues),
-            ("passing dead letters on", ALLOWANCE, Broker::work_errands),
-            ("reading frames", ALLOWANCE, Broker::work_sessions),
-        ];
-        let mut busiest = (SLICE, None);
-        if self.has_work() || self.next_deadline() <= self.core.now {
-            for (name, allowance, chore) in CHORES {
-                let head_start = ALLOWANCE - allowance;
-                self.core.spent = head_start;
-                chore(self);
-                self.pump();
-                busiest = busiest.max((self.core.spent - head_start, Some(name)));
-            }
-        }
-        self.work_on_stopping();
-        busiest.1
-    }
-
-    fn work_mail(&mut self) {
-        self.core.post.local.append(&mut self.core.post.later);
-    }
-
-    fn work_errands(&mut self) {
-        self.pump();
-        while !self.core.is_spent()
-            && let Some((reactor, mail)) = self.core.post.errands.pop_front()
-        {
-            self.core.spent += 1;
-            self.core.post.send(reactor, mail);
-            self.pump();
-        }
-    }
-
-    fn work_storage(&mut self) {
-        self.core.journal.work(4 * SLICE, &mut self.core.post);
-        let Some(Loaded { queue, first_seq, entries }) = self.loaded.pop_front() else { return };
-        let key = self.core.paging.get(&queue).copied().unwrap_or_default();
-        self.with_host(key, |host, core| host.loaded(first_seq, entries, core));
-    }
-
-    fn work_timers(&mut self) {
-        if let Some((_, queue, first_seq)) = self.unloaded.pop_front_if(|(time, ..)| *time <= self.core.now) {
-            let key = self.core.paging.get(&queue).copied().unwrap_or_default();
-            self.with_host(key, |host, core| host.unloaded(first_seq, core));
-        }
-        while !self.core.is_spent()
-            && let Some(timer) = self.core.timers.pop_due(self.core.now)
-        {
-            self.core.spent += 8;
-            match timer {
-                Timer::Session(id) => drop(self.with_session(id, Session::on_timer)),
-                Timer::Queue(key) => self.with_host(key, Host::on_timer),
-                Timer::Histograms => {
-                    let Core { metered, metered_armed, timers, now, .. } = &mut self.core;
-                    let due = metered.pop_front_if(|(time, _)| time <= now);
-                    *metered_armed = Time::NEVER;
-                    timers.arm(
-                        Timer::Histograms,
-                        metered_armed,
-                        metered.front().map_or(Time::NEVER, |(time, _)| *time),
-                    );
-                    self.with_host(due.unwrap_or_default().1, Host::review_histograms);
-                }
-            }
-        }
-    }
-
-    fn work_definitions(&mut self) {
-        self.follow_changes();
-        self.desk.iter_mut().for_each(|desk| desk.work(&mut self.core));
-    }
-
-    fn work_queues(&mut self) {
-        if self.ruins.last_mut().is_some_and(|ruin| !ruin.dismantle(&mut self.core)) {
-            self.ruins.pop();
-        }
-        for _ in 0..self.core.busy.len() {
-            let Some(key) = self.core.busy.pop_front() else { break };
-            self.core.spent += 1;
-            self.with_host(key, Host::resume);
-            if self.core.is_spent() {
-                break;
-            }
-        }
-    }
-
-    fn work_sessions(&mut self) {
-        while !self.core.alarms.any()
-            && !self.core.is_spent()
-            && let Some(id) = self.core.blocked.pop_first()
-        {
-            self.with_session(id, Session::unblock);
-        }
-        if self.can_unthrottle() {
-            self.core.throttled.drain(..).for_each(|id| self.core.post.tell(id.channel(0, 0), News::Resume));
-        }
-        for _ in 0..self.core.resumable.len() {
-            let Some(id) = self.core.resumable.pop_front() else { break };
-            self.with_session(id, Session::resume);
-            self.drive(id, &[]);
-            if self.core.is_spent() {
-                break;
-            }
-        }
-    }
-
-    fn can_unthrottle(&self) -> bool {
-        let post = &self.core.post;
-        !self.core.throttled.is_empty() && !(0..post.reactors()).any(|reactor| post.is_congested(reactor))
-    }
-
-    /// Whether another turn is needed at once.
-    pub fn has_work(&self) -> bool {
-        let core = &self.core;
-        !(core.post.local.is_empty() && core.post.later.is_empty() && core.busy.is_empty() && core.resumable.is_empty())
-            || !(core.touched.is_empty()
-                && core.post.errands.is_empty()
-                && self.loaded.is_empty()
-                && self.ruins.is_empty())
-            || (!core.blocked.is_empty() && !core.alarms.any())
-            || core.journal.has_work()
-            || self.replica.has_work()
-            || self.can_unthrottle()
-            || self.has_finished_round()
-            || self.desk.as_ref().is_some_and(|desk| desk.registry.has_work())
-    }
-
-    pub fn next_deadline(&self) -> Time {
-        self.core.timers.next().min(self.unloaded.front().map_or(Time::NEVER, |(time, ..)| *time))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::mail::{Answer, Asker, ChannelId, ConnectionId, Mail, News, Origin, Receipt};
+use super::mail::{Answer, Asker, ChannelId, ConnectionId, Mail, News, Origin, Receipt, Reply, ReplyContent};
 
 /// An outbox longer than one turn can fill means that its reactor is not keeping up.
 const CONGESTED: usize = if cfg!(test) { 16 } else { 8192 };
@@ -93,11 +93,20 @@ impl Post {
     #[inline]
     pub fn receipt(&mut self, origin: Origin, receipt: Receipt) {
         match origin {
-            Origin::Nobody | Origin::Channel(_, 0) => {}
+            Origin::Channel(_, 0) => {}
             Origin::Channel(channel, number) => self.tell(channel, News::Receipt(number, receipt)),
             Origin::Handoff { reactor, handoff, queue } => {
                 self.send(reactor, Mail::HandoffReceipt { handoff, queue, receipt })
             }
+        }
+    }
+
+    /// Answers for a channel that is not there.
+    pub fn bounce(&mut self, news: News) {
+        let News::Reply(Reply { content, .. }) = news else { return };
+        match content {
+            ReplyContent::Message(_, origin) => self.receipt(origin, Receipt::Declined),
+            ReplyContent::Probe(asker) => self.tell(asker, News::Answer(Answer::Empty)),
         }
     }
 

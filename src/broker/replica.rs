@@ -18,7 +18,7 @@ pub struct Replica {
     commits: VecDeque<Arc<Vec<Change>>>,
     /// How much of the first commit has been applied.
     position: usize,
-    /// How far the queues have been given their new policies, if that is under way.
+    /// How far the queues have been shown new policies or an alarm, if that is under way.
     reconfigured: Option<usize>,
     /// How far connections have been checked for a reason to close them, if that is under way.
     evicted: Option<(usize, usize)>,
@@ -39,8 +39,12 @@ impl Replica {
         self.evicted = Some((0, 0));
     }
 
+    pub fn review_queues(&mut self) {
+        self.reconfigured = Some(0);
+    }
+
     pub fn has_work(&self) -> bool {
-        !self.commits.is_empty() || self.evicted.is_some()
+        !self.commits.is_empty() || self.evicted.is_some() || self.reconfigured.is_some()
     }
 
     /// Returns the mail, unless it must wait for the catalog.
@@ -71,11 +75,8 @@ impl Broker {
     /// that follows from it has been done here.
     pub(super) fn follow_changes(&mut self) {
         while self.replica.has_work() && !self.core.is_spent() {
-            let Some(commit) = self.replica.commits.front().cloned() else {
-                self.evict_next();
-                continue;
-            };
-            if let Some(change) = commit.get(self.replica.position) {
+            let commit = self.replica.commits.front().cloned();
+            if let Some(change) = commit.as_ref().and_then(|commit| commit.get(self.replica.position)) {
                 self.replica.position += 1;
                 self.apply(change);
             } else if self.replica.evicted.is_some() {
@@ -122,9 +123,7 @@ impl Broker {
                 core.meters.vhosts.resize(core.catalog.vhosts.span(), Traffic::default())
             }
             Change::Delete(Definition::Vhost(_) | Definition::User(_)) => self.replica.review_connections(),
-            Change::Put(Definition::Policy(_)) | Change::Delete(Definition::Policy(_)) => {
-                self.replica.reconfigured = Some(0)
-            }
+            Change::Put(Definition::Policy(_)) | Change::Delete(Definition::Policy(_)) => self.replica.review_queues(),
             _ => {}
         }
         let Some(key) = applied.queue else { return };

@@ -7,6 +7,8 @@ use crate::queue::{DeadLetter, Death, MILLIS_MAX, Traits};
 use crate::time::Time;
 
 pub const MESSAGE_MAX: u64 = 128 << 20;
+/// Each key is routed in the same turn, and may reach every queue.
+const MORE_KEYS_MAX: usize = 4096;
 
 /// Buffers that are used again, so that rewriting allocates nothing.
 #[derive(Default)]
@@ -59,7 +61,12 @@ fn read_keys(headers: Table<'_>, more_keys: &mut Vec<u8>) -> Result<bool, Except
         }
     }
     if has_keys {
-        keys_in(headers, "BCC").chain(keys_in(headers, "CC")).for_each(|key| more_keys.put_short_str(key));
+        let mut keys = keys_in(headers, "BCC").chain(keys_in(headers, "CC"));
+        keys.by_ref().take(MORE_KEYS_MAX).for_each(|key| more_keys.put_short_str(key));
+        if keys.next().is_some() {
+            let reason = format!("invalid message: headers 'CC' and 'BCC' may have {MORE_KEYS_MAX} keys together");
+            return Err(ReplyCode::PreconditionFailed.because(reason));
+        }
     }
     Ok(has_bcc)
 }

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::{
-    Binding, Bindings, Catalog, Change, Definition, Exchange, Flags, Owner, Queue, User, Vhost, VhostRecord,
+    Binding, Bindings, Catalog, Change, Definition, Exchange, Flags, Owner, Policy, Queue, User, Vhost, VhostRecord,
     shard_name, shard_prefix,
 };
 use crate::amqp::{Exception, Name, OwnedTable, ReplyCode, Table};
@@ -25,7 +25,7 @@ pub enum Command {
     ReleaseWithoutDisk(Owner),
 }
 
-pub(super) enum Step {
+pub(super) enum Task {
     Run(Command),
     /// Adds a shard's queue on a given reactor.
     AddShard(Arc<Queue>, u16),
@@ -70,7 +70,7 @@ pub(super) struct Cascade<'a> {
     pub placer: &'a mut Placer,
     pub declarer: Option<u16>,
     pub avoids_disk: bool,
-    pub steps: &'a mut Vec<Step>,
+    pub steps: &'a mut Vec<Task>,
 }
 
 type Next = Result<Option<Change>, Exception>;
@@ -88,11 +88,11 @@ fn check_room(vhost: &VhostRecord, queue: &Queue) -> Result<(), Exception> {
 }
 
 impl<'a> Cascade<'a> {
-    pub fn step(mut self, step: Step) -> Next {
+    pub fn step(mut self, step: Task) -> Next {
         match step {
-            Step::Run(Command::Put(definition)) => return self.put(definition),
-            Step::Run(Command::Delete(definition)) => return Ok(self.delete(definition)),
-            Step::Run(Command::DeleteUnused(exchange)) => {
+            Task::Run(Command::Put(definition)) => return self.put(definition),
+            Task::Run(Command::Delete(definition)) => return Ok(self.delete(definition)),
+            Task::Run(Command::DeleteUnused(exchange)) => {
                 if self
                     .catalog
                     .exchange_named(&exchange.vhost, &exchange.name)
@@ -102,7 +102,7 @@ impl<'a> Cascade<'a> {
                 }
                 self.then(Command::Delete(Definition::Exchange(exchange)));
             }
-            Step::Run(Command::Release(owner) | Command::ReleaseWithoutDisk(owner)) => {
+            Task::Run(Command::Release(owner) | Command::ReleaseWithoutDisk(owner)) => {
                 let first = self.owned.range((owner, Name::default(), Name::default())..).next();
                 let first =
                     first.filter(|first| first.0 == owner).and_then(|it| self.catalog.queue_named(&it.1, &it.2));
@@ -111,16 +111,16 @@ impl<'a> Cascade<'a> {
                     self.then(Command::Delete(Definition::Queue(queue.definition.clone())));
                 }
             }
-            Step::AddShard(queue, reactor) => {
+            Task::AddShard(queue, reactor) => {
                 check_room(self.vhost(&queue.vhost)?, &queue)?;
                 return Ok(Some(Change::Put(Definition::Queue(self.placer.place_on(&queue, reactor)))));
             }
-            Step::Shard(vhost, exchange) => self.shard(self.vhost(&vhost)?, &exchange)?,
-            Step::ShardAll(vhost, after) => {
+            Task::Shard(vhost, exchange) => self.shard(self.vhost(&vhost)?, &exchange)?,
+            Task::ShardAll(vhost, after) => {
                 let mut later =
                     self.vhost(&vhost)?.exchanges.range::<Name, _>((Bound::Excluded(&after), Bound::Unbounded));
                 if let Some((name, _)) = later.next() {
-                    self.steps.extend([Step::ShardAll(vhost.clone(), name.clone()), Step::Shard(vhost, name.clone())]);
+                    self.steps.extend([Task::ShardAll(vhost.clone(), name.clone()), Task::Shard(vhost, name.clone())]);
                 }
             }
         }
@@ -128,7 +128,7 @@ impl<'a> Cascade<'a> {
     }
 
     fn then(&mut self, command: Command) {
-        self.steps.push(Step::Run(command));
+        self.steps.push(Task::Run(command));
     }
 
     fn vhost(&self, name: &Name) -> Result<&'a VhostRecord, Exception> {
@@ -146,7 +146,7 @@ impl<'a> Cascade<'a> {
                 Some(current) => Arc::make_mut(vhost).connections = current.definition.connections.clone(),
                 None => {
                     let exchanges = Exchange::built_in(&vhost.name).rev().map(|it| Definition::Exchange(Arc::new(it)));
-                    self.steps.extend(exchanges.map(|exchange| Step::Run(Command::Put(exchange))));
+                    self.steps.extend(exchanges.map(|exchange| Task::Run(Command::Put(exchange))));
                 }
             },
             (Definition::User(user), _) => {
@@ -157,9 +157,12 @@ impl<'a> Cascade<'a> {
             }
             (Definition::Permission(permission), _) => drop(self.user(&permission.user)?),
             (Definition::TopicPermission(permission), _) => drop(self.user(&permission.user)?),
-            (Definition::Policy(policy), _) => {
+            (Definition::Policy(policy), Some(vhost)) => {
                 policy.check().map_err(|cause| ReplyCode::PreconditionFailed.because(cause))?;
-                self.steps.push(Step::ShardAll(policy.vhost.clone(), Name::default()));
+                if vhost.policies.get(&(policy.is_operator, policy.name.clone())) == Some(policy) {
+                    return Ok(None);
+                }
+                self.review_shards(vhost, policy);
             }
             (Definition::Exchange(exchange), _) => {
                 if let Some(current) = self.catalog.exchange_named(&exchange.vhost, &exchange.name) {
@@ -168,7 +171,7 @@ impl<'a> Cascade<'a> {
                 if let Some(holding) = &mut Arc::make_mut(exchange).holding {
                     *holding = self.placer.place(holding, Locator::ClientLocal, self.declarer);
                 }
-                self.steps.push(Step::Shard(exchange.vhost.clone(), exchange.name.clone()));
+                self.steps.push(Task::Shard(exchange.vhost.clone(), exchange.name.clone()));
             }
             (Definition::Queue(queue), Some(vhost)) => {
                 if let Some(current) = self.catalog.queue_named(&queue.vhost, &queue.name) {
@@ -214,7 +217,13 @@ impl<'a> Cascade<'a> {
             }
             Definition::User(user) => {
                 let user = catalog.users.get(&user.name)?;
-                (Definition::User(user.clone()), self.first_grant(user))
+                let grants: Vec<_> = self.grants(user).map(Command::Delete).map(Task::Run).collect();
+                if grants.is_empty() {
+                    return Some(Change::Delete(Definition::User(user.clone())));
+                }
+                self.then(Command::Delete(definition));
+                self.steps.extend(grants);
+                return None;
             }
             Definition::Exchange(exchange) => {
                 let record = catalog.exchange_named(&exchange.vhost, &exchange.name)?;
@@ -237,8 +246,7 @@ impl<'a> Cascade<'a> {
                 (definition.clone(), None)
             }
             Definition::Policy(policy) => {
-                catalog.vhost_named(&policy.vhost)?;
-                self.steps.push(Step::ShardAll(policy.vhost.clone(), Name::default()));
+                self.review_shards(catalog.vhost_named(&policy.vhost)?, policy);
                 (definition.clone(), None)
             }
             Definition::Permission(_) | Definition::TopicPermission(_) | Definition::Parameter(_) => {
@@ -267,12 +275,19 @@ impl<'a> Cascade<'a> {
             })
     }
 
-    fn first_grant(&self, user: &User) -> Option<Definition> {
-        self.catalog.vhosts.iter().find_map(|(_, vhost)| {
-            let topic_permission = || vhost.topic_permissions.get(&user.name)?.values().next().cloned();
+    fn grants(&self, user: &User) -> impl Iterator<Item = Definition> {
+        self.catalog.vhosts.iter().flat_map(|(_, vhost)| {
+            let topics = vhost.topic_permissions.get(&user.name).into_iter().flat_map(|it| it.values().cloned());
             let permission = vhost.permissions.get(&user.name).cloned().map(Definition::Permission);
-            permission.or_else(|| topic_permission().map(Definition::TopicPermission))
+            topics.map(Definition::TopicPermission).chain(permission)
         })
+    }
+
+    /// A policy that comes or goes can give any exchange shards, or outrank the policy that does.
+    fn review_shards(&mut self, vhost: &VhostRecord, changed: &Arc<Policy>) {
+        if vhost.policies.values().chain([changed]).any(|it| it.definition.view().get("shards-per-node").is_some()) {
+            self.steps.push(Task::ShardAll(changed.vhost.clone(), Name::default()));
+        }
     }
 
     /// Shards that are no longer wanted are unbound, and keep their messages.
@@ -303,7 +318,7 @@ impl<'a> Cascade<'a> {
             if !vhost.queues.contains_key(&name) {
                 let flags = Flags { durable: true, ..Flags::default() };
                 let queue = Queue::new(&vhost.definition, name, flags, None, Table::default())?;
-                self.steps.push(Step::AddShard(Arc::new(Queue { kind: QueueType::Classic, ..queue }), reactor));
+                self.steps.push(Task::AddShard(Arc::new(Queue { kind: QueueType::Classic, ..queue }), reactor));
             }
         }
         Ok(())

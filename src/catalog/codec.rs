@@ -101,6 +101,9 @@ pub fn value(definition: &Definition) -> Vec<u8> {
 }
 
 /// `place` chooses the reactor of each queue.
+///
+/// Patterns and exchanges are checked as new ones are. A check that is made stricter must be left out here, since one
+/// definition that cannot be read keeps the broker from starting.
 pub fn decode(key: &[u8], value: &[u8], mut place: impl FnMut() -> u16) -> Option<Definition> {
     let (mut key, mut value) = (Reader::new(key), Reader::new(value));
     let kind = key.u8().ok()?;
@@ -130,7 +133,11 @@ pub fn decode(key: &[u8], value: &[u8], mut place: impl FnMut() -> u16) -> Optio
         USER => Definition::User(Arc::new(User {
             name: name()?,
             password: Password {
-                hashing: if bytes("hashing")? == b"sha512" { Hashing::Sha512 } else { Hashing::Sha256 },
+                hashing: match bytes("hashing")? {
+                    b"sha256" => Hashing::Sha256,
+                    b"sha512" => Hashing::Sha512,
+                    _ => return None,
+                },
                 salted_hash: bytes("hash")?.to_vec(),
             },
             tags: tags()?,

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::cascade::{Cascade, Placer, Step};
+use super::cascade::{Cascade, Placer, Task};
 use super::{Catalog, Change, Command, Definition, Owner, codec};
 use crate::amqp::{Exception, Name, ReplyCode};
 
@@ -60,7 +60,7 @@ pub struct Registry<W> {
     placer: Placer,
     jobs: VecDeque<Job<W>>,
     current: Option<Progress<W>>,
-    steps: Vec<Step>,
+    steps: Vec<Task>,
     /// Changes that take back failed jobs, last first.
     undo: Vec<Change>,
     /// Jobs that have been worked out. The first `safe` of them need nothing more of the disk.
@@ -128,7 +128,7 @@ impl<W> Registry<W> {
         };
         let step = self.steps.pop().or_else(|| {
             progress.started += 1;
-            progress.job.commands.get(progress.started - 1).cloned().map(Step::Run)
+            progress.job.commands.get(progress.started - 1).cloned().map(Task::Run)
         });
         let Some(step) = step else { return self.finished.push_back(progress) };
 

@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 
 use triomphe::{Arc, UniqueArc};
 
-use crate::amqp::{Properties, Reader};
+use crate::amqp::{Properties, Put, Reader};
 
 #[cfg(test)]
 thread_local! {
@@ -37,7 +37,7 @@ impl<'a> Envelope<'a> {
 
     pub fn read_notes(&self) -> Notes<'a> {
         let mut reader = Reader::new(self.notes);
-        Notes { deaths: reader.u32().unwrap_or(0), blind_keys: reader.rest() }
+        Notes { deaths: reader.u32().unwrap_or(0), blind_keys: reader.long_str().unwrap_or_default() }
     }
 }
 
@@ -54,8 +54,8 @@ impl Notes<'_> {
     pub fn encode<'b>(&self, buffer: &'b mut Vec<u8>) -> &'b [u8] {
         buffer.clear();
         if self.deaths > 0 || !self.blind_keys.is_empty() {
-            buffer.extend_from_slice(&self.deaths.to_be_bytes());
-            buffer.extend_from_slice(self.blind_keys);
+            buffer.put_u32(self.deaths);
+            buffer.put_long_str(self.blind_keys);
         }
         buffer
     }

@@ -62,6 +62,15 @@ pub enum Admission {
     Declined,
 }
 
+#[inline]
+fn admit<A>(entry: &Entry, out: &mut impl Outlet<A>) -> Admission {
+    if !entry.durable {
+        return Admission::Taken;
+    }
+    out.append(entry);
+    Admission::Stored
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub count: u64,
@@ -194,12 +203,7 @@ impl<A: Copy> Queue<A> {
         }
         let out_of_order = entry.expires < self.horizon;
         self.horizon = self.horizon.max(entry.expires);
-        let admission = if entry.durable {
-            out.append(&entry);
-            Admission::Stored
-        } else {
-            Admission::Taken
-        };
+        let admission = admit(&entry, out);
         match consumer {
             Some((key, in_window)) => self.deliver(key, entry, in_window, now, out),
             None => self.ready.push(entry, out_of_order),
@@ -217,12 +221,7 @@ impl<A: Copy> Queue<A> {
         out: &mut impl Outlet<A>,
     ) -> Admission {
         let entry = Entry { due, expires: Time::NEVER, ..self.entry(message, traits, now) };
-        let admission = if entry.durable {
-            out.append(&entry);
-            Admission::Stored
-        } else {
-            Admission::Taken
-        };
+        let admission = admit(&entry, out);
         self.hold(entry);
         admission
     }

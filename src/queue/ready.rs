@@ -7,9 +7,7 @@ use super::lane::{Head, Lane, Part};
 use super::{Entry, Outlet, Page};
 use crate::time::Time;
 
-/// A queue spills once it is this far over its share, so that pages are not tiny.
-const SPILL_SLACK: usize = 256 << 10;
-const PAGE_BYTES_MIN: usize = 64 << 10;
+pub(super) const PAGE_BYTES_MIN: usize = 64 << 10;
 const READ_AHEAD: usize = 2 << 20;
 /// Above what reading ahead brings in, or pages would go back and forth.
 const LOOSE_SHARE: usize = 8 << 20;
@@ -192,13 +190,13 @@ impl Ready {
 
     #[inline]
     pub fn may_spill(&self, share: usize) -> bool {
-        self.weight > share + SPILL_SLACK
+        self.weight > share
     }
 
     /// Writes out one page if more than `share` is in memory. Returns how many entries went.
     pub fn spill<A>(&mut self, share: usize, now: Time, out: &mut impl Outlet<A>) -> usize {
         let fresh: usize = self.lanes.iter().map(|lane| lane.fresh_weight).sum();
-        let (part, weight): (_, fn(&Lane) -> usize) = if fresh > share + SPILL_SLACK {
+        let (part, weight): (_, fn(&Lane) -> usize) = if fresh > share {
             (Part::Fresh, |lane| lane.fresh_weight)
         } else if self.weight - fresh > share.max(LOOSE_SHARE) {
             (Part::Loose, |lane| lane.loose_weight)

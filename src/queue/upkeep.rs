@@ -1,11 +1,13 @@
 //! What a queue does by itself, in slices: expire, trim, deliver, spill and free.
 
-use super::ready::{Front, Ready};
+use super::ready::{Front, PAGE_BYTES_MIN, Ready};
 use super::{Death, Entry, Outlet, Overflow, Queue, QueueType};
 use crate::time::Time;
 
 /// Of every three messages that a quorum queue delivers, one is of normal priority, if there is one.
 const HIGH_PRIORITY_STREAK: u8 = 2;
+/// A queue spills once it is this far over its share, so that pages are not tiny.
+const SPILL_SLACK: usize = 256 << 10;
 
 impl<A: Copy> Queue<A> {
     /// Does up to `budget` steps, each about one message's worth, keeping at most `share` bytes of ready messages in
@@ -26,7 +28,8 @@ impl<A: Copy> Queue<A> {
                 self.check_timeouts(now, out);
             }
             let Some(share) = share else { return false };
-            let share = if self.settings.lazy { share.min(self.lazy_share()) } else { share };
+            let slack = share.clamp(PAGE_BYTES_MIN, SPILL_SLACK);
+            let share = slack + if self.settings.lazy { share.min(self.lazy_share()) } else { share };
             match if self.ready.may_spill(share) { self.ready.spill(share, now, out) } else { 0 } {
                 0 => return false,
                 spilled => *budget = budget.saturating_sub(1 + spilled / 8),

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use mio::net::{TcpListener, TcpStream};
 
 use super::tls::Acceptor;
+use crate::system;
 use crate::time::Time;
 
 /// As many waiting clients as the system allows. One that finds no room tries again only a second later.
@@ -17,10 +19,14 @@ const BACKLOG: i32 = 65_535;
 const REST: Duration = Duration::from_millis(100);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
 
+/// A sixteenth of the descriptors, within these bounds, is kept from clients, so that the store can open its files.
+const SPARED: RangeInclusive<u64> = 16..=256;
+
 pub struct Accepted {
     pub stream: TcpStream,
     pub remote: SocketAddr,
     pub tls: Option<Arc<Acceptor>>,
+    pub crowded_by: Option<u64>,
 }
 
 pub struct Listener {
@@ -54,17 +60,34 @@ impl Listener {
             return None;
         }
         match self.socket.accept() {
-            Ok((stream, remote)) => return Some(Accepted { stream, remote, tls: self.tls.clone() }),
+            Ok((stream, remote)) => return self.admit(stream, remote, now),
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.next_try = Time::NEVER,
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
             Err(error) => {
-                if self.next_complaint <= now {
-                    self.next_complaint = now + COMPLAINT_INTERVAL;
-                    tracing::warn!(%error, "cannot accept connections for now");
-                }
+                self.complain(&error.to_string(), now);
                 self.next_try = now + REST;
             }
         }
         None
+    }
+
+    /// The first half of the spared descriptors serves to tell clients why they are refused. Later ones are just closed.
+    fn admit(&mut self, stream: TcpStream, remote: SocketAddr, now: Time) -> Option<Accepted> {
+        let limit = system::descriptor_limit();
+        // A new descriptor is the lowest that is free, so all below it are in use.
+        let left = limit.saturating_sub(stream.as_raw_fd() as u64);
+        let spared = (limit / 16).clamp(*SPARED.start(), *SPARED.end());
+        if left <= spared {
+            self.complain(&format!("the limit on open files ({limit}) is nearly reached"), now);
+        }
+        let crowded_by = (left <= spared).then_some(limit);
+        (left > spared / 2).then(|| Accepted { stream, remote, tls: self.tls.clone(), crowded_by })
+    }
+
+    fn complain(&mut self, cause: &str, now: Time) {
+        if self.next_complaint <= now {
+            self.next_complaint = now + COMPLAINT_INTERVAL;
+            tracing::warn!(cause, "cannot accept connections for now");
+        }
     }
 }

@@ -19,7 +19,7 @@ use slab::Slab;
 use self::listener::Accepted;
 pub use self::listener::Listener;
 use self::rings::Rings;
-pub use self::rings::{Door, Order, Wiring};
+pub use self::rings::{Door, Order, Wiring, wire};
 use self::socket::Socket;
 use self::stopwatch::Stopwatch;
 pub use self::storage::Storage;
@@ -343,14 +343,14 @@ impl Reactor {
         }
     }
 
-    fn adopt(&mut self, Accepted { mut stream, remote, tls }: Accepted) {
+    fn adopt(&mut self, Accepted { mut stream, remote, tls, crowded_by }: Accepted) {
         let Ok(tunnel) = tls.map(|tls| tls.open()).transpose() else { return };
         let (entry, registry) = (self.sockets.vacant_entry(), self.poll.registry());
         let registered = registry.register(&mut stream, Token(entry.key()), Interest::READABLE | Interest::WRITABLE);
         self.broker.spend_on_socket();
         // These fail if the client has already gone.
         if let Ok(local) = registered.and_then(|()| stream.set_nodelay(true)).and_then(|()| stream.local_addr()) {
-            let id = self.broker.accept(Peer { remote, local, tls: None }, entry.key());
+            let id = self.broker.accept(Peer { remote, local, tls: None, crowded_by }, entry.key());
             entry.insert(Socket::new(stream, id, tunnel));
         }
     }

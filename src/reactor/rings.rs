@@ -6,10 +6,10 @@ use std::sync::{Arc, mpsc};
 use mio::{Poll, Waker};
 use rtrb::{Consumer, Producer, RingBuffer};
 
+use super::WAKER;
 use super::bell::{self, Bell};
 use super::listener::{Accepted, Listener};
 use super::socket::Socket;
-use super::{Reactor, WAKER};
 use crate::broker::{Broker, Emigrant, Mail};
 
 /// The mail that all of a reactor's inbound rings hold together.
@@ -64,7 +64,7 @@ pub struct Rings {
     inbound: Consumer<Mail>,
 }
 
-/// What one [`Reactor`] needs in order to talk to the others.
+/// What one reactor needs in order to talk to the others.
 pub struct Wiring {
     pub(super) poll: Poll,
     pub(super) inbox: mpsc::Receiver<Order>,
@@ -74,24 +74,21 @@ pub struct Wiring {
 /// Every reactor's, by its index.
 type Doors = Arc<[Arc<Door>]>;
 
-impl Reactor {
-    pub fn wire(reactors: u16) -> io::Result<(Doors, Vec<Wiring>)> {
-        let (mut doors, mut wirings) = (Vec::<Arc<Door>>::new(), Vec::<Wiring>::new());
-        let capacity = (CAPACITY / usize::from(reactors).saturating_sub(1).max(1)).max(512);
-        for own in 0..reactors {
-            let (poll, (sender, inbox), mut rings) = (Poll::new()?, mpsc::channel(), Vec::new());
-            let door =
-                Arc::new(Door { bell: Bell::default(), waker: Waker::new(poll.registry(), WAKER)?, inbox: sender });
-            for (peer, (peer_door, peer_wiring)) in (0..).zip(doors.iter().zip(&mut wirings)) {
-                let ((to_peer, from_own), (to_own, from_peer)) = (RingBuffer::new(capacity), RingBuffer::new(capacity));
-                rings.push(Rings { peer, door: peer_door.clone(), outbound: to_peer, inbound: from_peer });
-                peer_wiring.rings.push(Rings { peer: own, door: door.clone(), outbound: to_own, inbound: from_own });
-            }
-            doors.push(door);
-            wirings.push(Wiring { poll, inbox, rings });
+pub fn wire(reactors: u16) -> io::Result<(Doors, Vec<Wiring>)> {
+    let (mut doors, mut wirings) = (Vec::<Arc<Door>>::new(), Vec::<Wiring>::new());
+    let capacity = (CAPACITY / usize::from(reactors).saturating_sub(1).max(1)).max(512);
+    for own in 0..reactors {
+        let (poll, (sender, inbox), mut rings) = (Poll::new()?, mpsc::channel(), Vec::new());
+        let door = Arc::new(Door { bell: Bell::default(), waker: Waker::new(poll.registry(), WAKER)?, inbox: sender });
+        for (peer, (peer_door, peer_wiring)) in (0..).zip(doors.iter().zip(&mut wirings)) {
+            let ((to_peer, from_own), (to_own, from_peer)) = (RingBuffer::new(capacity), RingBuffer::new(capacity));
+            rings.push(Rings { peer, door: peer_door.clone(), outbound: to_peer, inbound: from_peer });
+            peer_wiring.rings.push(Rings { peer: own, door: door.clone(), outbound: to_own, inbound: from_own });
         }
-        Ok((doors.into(), wirings))
+        doors.push(door);
+        wirings.push(Wiring { poll, inbox, rings });
     }
+    Ok((doors.into(), wirings))
 }
 
 impl Rings {

@@ -30,7 +30,7 @@ use crate::catalog::{self, Change, Command, Job, Outcome, Registry};
 use crate::management::{self, Commits, Control, Gauges};
 use crate::message::pool;
 use crate::reactor::tls::Acceptor;
-use crate::reactor::{Door, Order, Reactor, Setup, Storage};
+use crate::reactor::{self, Door, Order, Reactor, Setup, Storage};
 use crate::store::{Directory, Disk};
 use crate::system::{self, Clock};
 
@@ -135,7 +135,7 @@ impl Server {
             Some((Registry::new(&stored, directory.epoch(), reactors, config.places_remotely), observer));
         let stores = directory.recover(reactors.into(), &homes).map_err(Error::new)?;
 
-        let (doors, wirings) = Reactor::wire(reactors).map_err(Error::new)?;
+        let (doors, wirings) = reactor::wire(reactors).map_err(Error::new)?;
         let mut launches = Vec::new();
         for (index, ((store, queues), wiring)) in (0..).zip(stores.into_iter().zip(wirings)) {
             let (core, door) = (config.cores.get(usize::from(index)).copied(), doors[usize::from(index)].clone());

@@ -55,7 +55,9 @@ impl Monitor {
         if self.alarms.memory {
             release_freed_memory();
         }
-        let memory_used = own_process(&mut self.system).map_or(0, sysinfo::Process::memory);
+        let memory_used = own_process(&mut self.system).map(sysinfo::Process::memory);
+        // Reading it takes a descriptor, and an alarm must not end for the lack of one.
+        let memory_used = memory_used.filter(|used| *used > 0).unwrap_or_else(|| self.gauges.memory_used.load(Relaxed));
         let disk_free = Disk::free_bytes(&self.data_dir).unwrap_or(0);
         let alarms = Alarms { memory: memory_used > memory_limit, disk: disk_free < disk_free_limit };
         self.gauges.memory_used.store(memory_used, Relaxed);

@@ -234,7 +234,11 @@ impl Reactor {
                 }
                 Order::Adopt(wire) => {
                     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 5672));
-                    Socket::new(wire, self.broker.accept(Peer { remote: address, local: address, tls: None }, token))
+                    Socket::new(
+                        wire,
+                        self.broker
+                            .accept(Peer { remote: address, local: address, tls: None, crowded_by: None }, token),
+                    )
                 }
                 Order::Immigrate(socket, emigrant) => {
                     self.broker.immigrate(emigrant, token);

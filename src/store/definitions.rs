@@ -1,6 +1,7 @@
 //! Definitions, and the few facts about past runs, in an embedded database.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
@@ -19,12 +20,14 @@ const CACHE_BYTES: usize = 1 << 20;
 const REWRITE_BYTES: usize = 64 << 10;
 
 /// A key, and its new value or none.
-pub type Change<'a> = (&'a [u8], Option<&'a [u8]>);
+pub type Edit<'a> = (&'a [u8], Option<&'a [u8]>);
 /// A key and its value.
-pub type Definition = (Vec<u8>, Vec<u8>);
+pub type Row = (Vec<u8>, Vec<u8>);
 
 #[derive(Clone, Copy)]
 pub struct Epochs {
+    /// Drawn at the first start. Queue ids are the same in every directory, so this ties the logs to their own.
+    pub identity: u64,
     pub current: u64,
     /// The latest one that ended without a clean stop, or zero.
     pub unclean: u64,
@@ -63,7 +66,7 @@ impl Definitions {
         Self { path: Self::path(&layout), layout, database: None, undo: Vec::new(), revision: 0 }
     }
 
-    pub fn all(&mut self) -> Result<Vec<Definition>, Error> {
+    pub fn all(&mut self) -> Result<Vec<Row>, Error> {
         self.with_database(|database, _| {
             let table = database.begin_read()?.open_table(DEFINITIONS)?;
             table.iter()?.map(|row| Ok(row.map(|(key, value)| (key.value().into(), value.value().into()))?)).collect()
@@ -95,7 +98,9 @@ impl Definitions {
             let get = |key| runs.get(key).map(|value| value.map_or(0, |value| value.value()));
             let (last, revision) = (get("epoch")?, get("revision")?);
             let unclean = if get("clean")? == last { get("unclean")? } else { last };
-            let epochs = Epochs { current: last + 1, unclean, settled: get("settled")? };
+            let identity = if last == 0 { RandomState::new().hash_one(0) } else { get("identity")? };
+            let epochs = Epochs { identity, current: last + 1, unclean, settled: get("settled")? };
+            runs.insert("identity", identity)?;
             runs.insert("epoch", epochs.current)?;
             runs.insert("unclean", epochs.unclean)?;
             drop(runs);
@@ -130,7 +135,7 @@ impl Definitions {
     }
 
     /// Commits all of the changes or none.
-    pub fn change<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) -> Result<(), Error> {
+    pub fn change<'a>(&mut self, changes: impl Iterator<Item = Edit<'a>>) -> Result<(), Error> {
         self.repair()?;
         let revision = self.revision + 1;
         self.with_database(|database, undo| {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::definitions::{Definition, Definitions, Epochs, LogEnds};
+use super::definitions::{Definitions, Epochs, LogEnds, Row};
 use super::engine::{FULL, Store};
 use super::error::{At, Error};
 use super::fs::{FileSystem, discard, read_at_most};
@@ -76,7 +76,7 @@ impl Directory {
     }
 
     /// Keys and values, sorted by key.
-    pub fn definitions(&self) -> Result<Vec<Definition>, Error> {
+    pub fn definitions(&self) -> Result<Vec<Row>, Error> {
         self.0.with_definitions(Definitions::all)
     }
 

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::HashMap;
 
+use super::accounts::{Accounts, Backing, PageKey};
 use super::batch::{Batch, Op};
 use super::definitions::Definitions;
 use super::directory::Shared;
 use super::error::{Error, advice};
 use super::fs::lacks_descriptors;
-use super::ledger::{Backing, Ledger, PageKey};
 use super::log::Log;
 use super::paging::Pages;
 use super::record::entry_bytes;
@@ -39,7 +39,7 @@ pub(super) struct StoredQueue {
 pub struct Store {
     pub(super) shared: Arc<Shared>,
     pub(super) log: Log,
-    pub(super) ledger: Ledger,
+    pub(super) accounts: Accounts,
     pub(super) segments: Segments,
     pub(super) pages: Pages,
     pub(super) queues: HashMap<QueueId, StoredQueue>,
@@ -56,8 +56,8 @@ impl Store {
     pub(super) fn new(shared: Arc<Shared>, index: usize) -> Self {
         let (layout, epoch) = (&shared.layout, shared.epochs.current);
         Self {
-            log: Log::new(layout.clone(), epoch, index),
-            ledger: Ledger::new(),
+            log: Log::new(layout.clone(), shared.epochs.identity, epoch, index),
+            accounts: Accounts::new(),
             segments: Segments::new(layout.clone(), epoch),
             pages: Pages::default(),
             queues: HashMap::default(),
@@ -202,7 +202,7 @@ impl Store {
     #[inline]
     fn append(&mut self, queue: QueueId, entry: &Entry, previous: Option<&Message>, refused: bool) -> u64 {
         let bytes = if refused { entry_bytes(entry) } else { self.log.records.entry(queue, entry, previous) };
-        let backing = self.ledger.logged(self.log.generation(), queue, entry.seq, bytes);
+        let backing = self.accounts.logged(self.log.generation(), queue, entry.seq, bytes);
         self.insert(queue, Live { entry: entry.clone(), backing });
         bytes.into()
     }

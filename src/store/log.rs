@@ -28,6 +28,7 @@ struct Active {
 
 pub struct Log {
     layout: Layout,
+    identity: u64,
     /// Everything since the last sync, behind a mark. After a failure it is written anew from here.
     pub records: Records,
     /// How much of `records` the active file has.
@@ -54,11 +55,12 @@ pub struct Log {
 
 impl Log {
     /// Touches no file until there is something to write.
-    pub fn new(layout: Layout, epoch: u64, store: usize) -> Self {
+    pub fn new(layout: Layout, identity: u64, epoch: u64, store: usize) -> Self {
         let mut records = Records::default();
         records.set_mark(Mark::default());
         Self {
             layout,
+            identity,
             records,
             written: 0,
             active: None,
@@ -162,7 +164,12 @@ impl Log {
         let Some(active) = &mut self.active else { return Ok(()) };
         if self.written == 0 {
             let (salt, synced) = (active.name.salt, active.synced);
-            self.records.set_mark(Mark { salt, synced, synced_before: self.last_sealed_bytes });
+            self.records.set_mark(Mark {
+                salt,
+                synced,
+                synced_before: self.last_sealed_bytes,
+                identity: self.identity,
+            });
         }
         active.file.write(active.synced + self.written as u64, self.records.seal(self.written, active.name.seed()))?;
         self.written = self.records.size();

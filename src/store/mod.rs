@@ -3,6 +3,7 @@
 //! The logs are the only truth about messages. A segment is a container of pages, which count only while a log
 //! names them. Everything here blocks, and runs on the thread that calls it.
 
+mod accounts;
 mod batch;
 mod definitions;
 mod directory;
@@ -14,7 +15,6 @@ mod fs;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod layout;
-mod ledger;
 mod log;
 mod paging;
 mod record;

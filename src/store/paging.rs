@@ -7,11 +7,11 @@ use std::io;
 
 use super::HashMap;
 
+use super::accounts::{Backing, PageKey};
 use super::batch::Loaded;
 use super::engine::{FULL, Live, Store, StoredQueue};
 use super::layout::SegmentName;
-use super::ledger::{Backing, PageKey};
-use super::record::{PAGE_BYTES, Place, StoredPage, entry_bytes};
+use super::record::{Location, PAGE_BYTES, StoredPage, entry_bytes};
 use crate::queue::{Entry, Page, QueueId};
 use crate::time::Time;
 
@@ -140,8 +140,8 @@ impl Store {
             self.pages.uncommitted_bytes -= page.stored.bytes;
             self.log.records.page(&page.stored, backings.iter().map(|(seq, _)| *seq));
             self.segments.update(page.stored.place.segment, |segment| segment.logged = true);
-            self.ledger.charge(generation, PAGE_BYTES);
-            self.ledger.generation(generation).pages.push(key);
+            self.accounts.charge(generation, PAGE_BYTES);
+            self.accounts.generation(generation).pages.push(key);
             backings.into_iter().for_each(|(_, backing)| self.release(backing));
         }
         self.log.write()
@@ -184,7 +184,7 @@ impl Store {
         });
         for entry in durable {
             let backing = Backing { generation, bytes: entry_bytes(entry), page: Some(key) };
-            self.ledger.charge(generation, backing.bytes);
+            self.accounts.charge(generation, backing.bytes);
             self.insert(name.queue, Live { entry: entry.clone(), backing });
         }
     }
@@ -218,7 +218,7 @@ impl Store {
     /// Forgets a page, and whatever entries it has left.
     pub(super) fn discard_page(&mut self, key: PageKey) {
         let Some(Spilled { stored, state }) = self.pages.all.remove(&key) else { return };
-        let place @ Place { segment: name, .. } = stored.place;
+        let place @ Location { segment: name, .. } = stored.place;
         let open = matches!(state, State::Open { .. });
         match state {
             State::Written(backings) => {
@@ -230,7 +230,7 @@ impl Store {
             }
             State::Committed { generation } | State::Open { generation, .. } => {
                 self.log.records.drop_page(place);
-                self.ledger.credit(generation, PAGE_BYTES);
+                self.accounts.credit(generation, PAGE_BYTES);
             }
         }
         self.segments.update(name, |segment| {
@@ -242,7 +242,7 @@ impl Store {
     /// An entry no longer needs this backing. The record that says why is in the log already.
     #[inline]
     pub(super) fn release(&mut self, backing: Backing) {
-        self.ledger.credit(backing.generation, backing.bytes);
+        self.accounts.credit(backing.generation, backing.bytes);
         if let Some(key) = backing.page
             && let Some(Spilled { stored, state: State::Open { remaining, .. } }) = self.pages.all.get_mut(&key)
         {

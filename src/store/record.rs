@@ -12,7 +12,7 @@ pub const FORMAT_VERSION: u8 = 1;
 const HEADER_BYTES: usize = 8;
 /// Where a mark's salt starts.
 pub const SALT_OFFSET: usize = HEADER_BYTES + 1;
-pub const MARK_BYTES: usize = SALT_OFFSET + 25;
+pub const MARK_BYTES: usize = SALT_OFFSET + 33;
 /// A page record that lists no runs.
 pub const PAGE_BYTES: u32 = 87;
 
@@ -38,6 +38,8 @@ pub struct Mark {
     pub synced: u64,
     /// Bytes of the file before it.
     pub synced_before: u64,
+    /// That of the definitions which give its queue ids their meaning.
+    pub identity: u64,
 }
 
 /// Consecutive sequence numbers.
@@ -54,7 +56,7 @@ impl Run {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct Location {
     pub segment: SegmentName,
     pub offset: u64,
 }
@@ -62,7 +64,7 @@ pub struct Place {
 /// Where a page is, and what its durable entries add up to.
 #[derive(Clone, Copy, Debug)]
 pub struct StoredPage {
-    pub place: Place,
+    pub place: Location,
     pub bytes: u64,
     pub summary: Page,
     /// Its entries count as redelivered, whatever their own flags say.
@@ -75,8 +77,8 @@ pub enum Record<'a> {
     Return { queue: QueueId, seq: u64, returns: u32, due: Time },
     Remove { queue: QueueId, run: Run },
     Page { page: StoredPage, replaces: Vec<Run> },
-    OpenPage(Place),
-    DropPage(Place),
+    OpenPage(Location),
+    DropPage(Location),
     DropQueue(QueueId),
     Retire { generation: u64 },
     Revision(u64),
@@ -137,7 +139,7 @@ fn decode_fields(kind: u8, mut fields: Reader<'_>) -> Result<Option<Record<'_>>,
     let f = &mut fields;
     let record = match kind {
         MARK => {
-            let mark = Mark { salt: f.u64()?, synced: f.u64()?, synced_before: f.u64()? };
+            let mark = Mark { salt: f.u64()?, synced: f.u64()?, synced_before: f.u64()?, identity: f.u64()? };
             return Ok((f.u8()? == FORMAT_VERSION).then_some(Record::Mark(mark)));
         }
         MESSAGE => {
@@ -169,9 +171,9 @@ fn decode_run(fields: &mut Reader<'_>) -> Result<Run, Malformed> {
     Ok(Run { first: fields.u64()?, count: fields.u32()? })
 }
 
-fn decode_place(fields: &mut Reader<'_>) -> Result<Place, Malformed> {
+fn decode_place(fields: &mut Reader<'_>) -> Result<Location, Malformed> {
     let segment = SegmentName { queue: QueueId(fields.u64()?), epoch: fields.u64()?, number: fields.u64()? };
-    Ok(Place { segment, offset: fields.u64()? })
+    Ok(Location { segment, offset: fields.u64()? })
 }
 
 /// Records on their way to a file. They get their checksums last, since those depend on the file.
@@ -234,7 +236,9 @@ impl Records {
     pub fn set_mark(&mut self, mark: Mark) {
         let (end, last) = (self.bytes.len(), self.last);
         self.put(MARK, |bytes| {
-            [mark.salt, mark.synced, mark.synced_before].into_iter().for_each(|field| bytes.put_u64(field));
+            [mark.salt, mark.synced, mark.synced_before, mark.identity]
+                .into_iter()
+                .for_each(|field| bytes.put_u64(field));
             bytes.put_u8(FORMAT_VERSION);
         });
         self.bytes.copy_within(end.., 0);
@@ -316,11 +320,11 @@ impl Records {
         });
     }
 
-    pub fn open_page(&mut self, place: Place) {
+    pub fn open_page(&mut self, place: Location) {
         self.put(OPEN_PAGE, |bytes| put_place(bytes, place));
     }
 
-    pub fn drop_page(&mut self, place: Place) {
+    pub fn drop_page(&mut self, place: Location) {
         self.put(DROP_PAGE, |bytes| put_place(bytes, place));
     }
 
@@ -351,6 +355,6 @@ fn put_run(bytes: &mut Vec<u8>, run: Run) {
     bytes.put_u32(run.count);
 }
 
-fn put_place(bytes: &mut Vec<u8>, Place { segment, offset }: Place) {
+fn put_place(bytes: &mut Vec<u8>, Location { segment, offset }: Location) {
     [segment.queue.0, segment.epoch, segment.number, offset].into_iter().for_each(|field| bytes.put_u64(field));
 }

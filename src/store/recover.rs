@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::accounts::{INHERITED, PageKey};
 use super::directory::Shared;
 use super::engine::{Live, Store};
 use super::error::{At, Error};
 use super::fs::discard;
 use super::layout::{Layout, SegmentName};
-use super::ledger::{INHERITED, PageKey};
 use super::paging::State;
-use super::record::{PAGE_BYTES, Place, StoredPage, entry_bytes};
-use super::replay::{Change, Replay, ReplayedQueue};
+use super::record::{Location, PAGE_BYTES, StoredPage, entry_bytes};
+use super::replay::{PageEvent, Replay, ReplayedQueue};
 use crate::queue::{Entry, Page, QueueId};
 
 /// Each run numbers its messages from its epoch times this, so that a number is not used again even when
@@ -68,7 +68,7 @@ pub(super) fn recover(
     logged.sort_unstable_by_key(|(position, _, id, _)| (*position, *id));
     for (_, home, id, entry) in logged {
         let (store, _) = &mut stores[home];
-        let backing = store.ledger.logged(INHERITED, id, entry.seq, entry_bytes(&entry));
+        let backing = store.accounts.logged(INHERITED, id, entry.seq, entry_bytes(&entry));
         store.insert(id, Live { entry, backing });
     }
     stores.iter_mut().for_each(|(store, _)| store.settle_in());
@@ -112,8 +112,8 @@ fn check_segments(layout: &Layout, replay: &mut Replay) -> Result<BTreeMap<Segme
 impl Store {
     fn adopt_page(&mut self, page: StoredPage, sizes: &BTreeMap<SegmentName, u64>) -> PageKey {
         let key = self.pages.add(page, State::Committed { generation: INHERITED });
-        self.ledger.charge(INHERITED, PAGE_BYTES);
-        self.ledger.generation(INHERITED).pages.push(key);
+        self.accounts.charge(INHERITED, PAGE_BYTES);
+        self.accounts.generation(INHERITED).pages.push(key);
         self.segments.update(page.place.segment, |segment| {
             (segment.bytes, segment.logged) = (sizes[&page.place.segment], true);
             segment.waiting += 1;
@@ -129,10 +129,10 @@ impl Store {
     ) -> Result<Vec<Entry>, Error> {
         // All of a segment's pages are counted before any is let go, or the segment would go with it.
         let keys: Vec<_> = queue.open.values().map(|page| self.adopt_page(*page, sizes)).collect();
-        let mut loaded: BTreeMap<u64, (Place, Entry)> = BTreeMap::new();
+        let mut loaded: BTreeMap<u64, (Location, Entry)> = BTreeMap::new();
         for change in &queue.changes {
             match *change {
-                Change::Opened(place) => {
+                PageEvent::Opened(place) => {
                     let Some(page) = queue.open.get(&place) else { continue };
                     for mut entry in
                         self.segments.read(place, page.bytes).at(&self.shared.layout.segment(place.segment))?
@@ -141,15 +141,16 @@ impl Store {
                         loaded.insert(entry.seq, (place, entry));
                     }
                 }
-                Change::Removed(run) => loaded.extract_if(run.range(), |_, _| true).for_each(drop),
-                Change::Returned { seq, returns, due } => {
+                PageEvent::Removed(run) => loaded.extract_if(run.range(), |_, _| true).for_each(drop),
+                PageEvent::Returned { seq, returns, due } => {
                     if let Some((_, entry)) = loaded.get_mut(&seq) {
                         (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
                     }
                 }
             }
         }
-        let mut remainders: BTreeMap<Place, Vec<Entry>> = queue.open.keys().map(|place| (*place, Vec::new())).collect();
+        let mut remainders: BTreeMap<Location, Vec<Entry>> =
+            queue.open.keys().map(|place| (*place, Vec::new())).collect();
         for (place, entry) in loaded.into_values().filter(|(_, entry)| !queue.entries.contains_key(&entry.seq)) {
             remainders.entry(place).or_default().push(entry);
         }

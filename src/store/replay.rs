@@ -8,15 +8,15 @@ use super::directory::Shared;
 use super::error::{At, Error};
 use super::fs::read_at_most;
 use super::layout::{Layout, LogName};
-use super::record::{self, Place, Record, Run, StoredPage};
+use super::record::{self, Location, Record, Run, StoredPage};
 use super::scan::Scan;
 use crate::queue::{Entry, QueueId};
 use crate::time::Time;
 
 /// Something that happened to a queue while it had a page open. Pages are read only at the end, and only those
 /// that are open then, so what happened to their entries has to wait.
-pub enum Change {
-    Opened(Place),
+pub enum PageEvent {
+    Opened(Location),
     Removed(Run),
     Returned { seq: u64, returns: u32, due: Time },
 }
@@ -25,15 +25,15 @@ pub enum Change {
 pub struct ReplayedQueue {
     /// Each comes with the position of its record, which the copies of one publish share.
     pub entries: BTreeMap<u64, (u64, Entry)>,
-    pub waiting: BTreeMap<Place, StoredPage>,
-    pub open: BTreeMap<Place, StoredPage>,
-    pub changes: Vec<Change>,
+    pub waiting: BTreeMap<Location, StoredPage>,
+    pub open: BTreeMap<Location, StoredPage>,
+    pub changes: Vec<PageEvent>,
     /// Above every number that the logs mention.
     pub next_seq: u64,
 }
 
 impl ReplayedQueue {
-    fn note(&mut self, change: Change) {
+    fn note(&mut self, change: PageEvent) {
         if !self.open.is_empty() {
             self.changes.push(change);
         }
@@ -42,7 +42,7 @@ impl ReplayedQueue {
     fn remove(&mut self, run: Run) {
         self.entries.extract_if(run.range(), |_, _| true).for_each(drop);
         self.next_seq = self.next_seq.max(run.range().end);
-        self.note(Change::Removed(run));
+        self.note(PageEvent::Removed(run));
     }
 }
 
@@ -102,6 +102,10 @@ impl Replay {
             let file = layout.fs.open(&path).at(&path)?;
             file.sync().and_then(|()| read_at_most(&*file, 0, u64::MAX, &mut bytes)).at(&path)?;
             let scan = Scan::new(&bytes, name);
+            if scan.identity.is_some_and(|identity| identity != epochs.identity) {
+                let cause = format!("it comes from another data directory than {path:?}");
+                return Err(Error::Damaged { path: Definitions::path(layout), cause });
+            }
             if let Some((earlier, end)) = before.replace((name, scan.end()))
                 && scan.end() > 0
             {
@@ -168,7 +172,7 @@ impl Replay {
             }
             Record::Return { queue, seq, returns, due } => {
                 let queue = self.queues.get_mut(&queue)?;
-                queue.note(Change::Returned { seq, returns, due });
+                queue.note(PageEvent::Returned { seq, returns, due });
                 let (_, entry) = queue.entries.get_mut(&seq)?;
                 (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
             }
@@ -183,7 +187,7 @@ impl Replay {
             Record::OpenPage(place) => {
                 let queue = self.queues.get_mut(&place.segment.queue)?;
                 queue.open.insert(place, queue.waiting.remove(&place)?);
-                queue.note(Change::Opened(place));
+                queue.note(PageEvent::Opened(place));
             }
             Record::DropPage(place) => {
                 let queue = self.queues.get_mut(&place.segment.queue)?;

@@ -2,8 +2,8 @@
 
 use std::io;
 
+use super::accounts::{INHERITED, PageKey};
 use super::engine::Store;
-use super::ledger::{INHERITED, PageKey};
 use super::paging::{SEGMENTS_PER_COMMIT, Spilled, State};
 use super::record::PAGE_BYTES;
 use crate::message::Message;
@@ -91,7 +91,7 @@ impl Store {
 
     /// Moves all that is live out of the logs of earlier runs, as far as the disk allows.
     pub(super) fn settle_in(&mut self) {
-        while self.ledger.oldest() == INHERITED {
+        while self.accounts.oldest() == INHERITED {
             match self.retire(0) {
                 Ok(true) => {}
                 Ok(false) => return,
@@ -110,7 +110,7 @@ impl Store {
 
     /// One step towards freeing the oldest log file, if it is dead or the log is mostly so. False if there is none.
     fn retire(&mut self, slack: u64) -> io::Result<bool> {
-        let (oldest, newest) = (self.ledger.oldest(), self.log.generation());
+        let (oldest, newest) = (self.accounts.oldest(), self.log.generation());
         // The store's own files say what became of the inherited records, so they must outlast them.
         if oldest != INHERITED && !self.shared.remove_inherited()? {
             self.stalled |= oldest != newest;
@@ -119,10 +119,10 @@ impl Store {
         if oldest == newest {
             return Ok(false);
         }
-        let live_bytes = self.ledger.generation(oldest).live_bytes;
+        let live_bytes = self.accounts.generation(oldest).live_bytes;
         if live_bytes == 0 {
             if oldest > self.log.retired() {
-                let dead = (oldest..newest).take_while(|it| self.ledger.generation(*it).live_bytes == 0);
+                let dead = (oldest..newest).take_while(|it| self.accounts.generation(*it).live_bytes == 0);
                 self.log.retire(dead.last().unwrap_or(oldest));
                 self.log.note_revision(self.shared.revision());
                 // Under load the next batch's sync serves for this record too.
@@ -135,10 +135,10 @@ impl Store {
                 INHERITED => self.shared.store_settled(),
                 _ => self.log.release_oldest()?,
             }
-            self.ledger.forget_oldest();
+            self.accounts.forget_oldest();
             return Ok(true);
         }
-        let wasteful = self.log.sealed_bytes() > 2 * self.ledger.live_bytes_before(newest) + slack;
+        let wasteful = self.log.sealed_bytes() > 2 * self.accounts.live_bytes_before(newest) + slack;
         if !(wasteful || oldest == INHERITED) {
             return Ok(false);
         }
@@ -154,19 +154,19 @@ impl Store {
         let newest = self.log.generation();
         let mut moved = false;
         while self.log.unsynced_bytes() < self.shared.layout.sizes.step_bytes || !moved {
-            let Some(key) = self.ledger.generation(oldest).pages.pop() else { break };
+            let Some(key) = self.accounts.generation(oldest).pages.pop() else { break };
             moved = true;
             match self.pages.all.get_mut(&key) {
                 Some(Spilled { stored, state: State::Committed { generation } }) => {
                     *generation = newest;
                     self.log.records.page(stored, []);
-                    self.ledger.credit(oldest, PAGE_BYTES);
-                    self.ledger.charge(newest, PAGE_BYTES);
-                    self.ledger.generation(newest).pages.push(key);
+                    self.accounts.credit(oldest, PAGE_BYTES);
+                    self.accounts.charge(newest, PAGE_BYTES);
+                    self.accounts.generation(newest).pages.push(key);
                 }
                 Some(Spilled { stored, state: State::Open { seqs, .. } }) => {
                     let queue = stored.place.segment.queue;
-                    self.ledger.generation(oldest).entries.extend(seqs.iter().map(|seq| (queue, *seq)));
+                    self.accounts.generation(oldest).entries.extend(seqs.iter().map(|seq| (queue, *seq)));
                 }
                 _ => {}
             }
@@ -182,7 +182,7 @@ impl Store {
         let (mut examined, mut bytes) = (0, 0);
         let mut previous: Option<&Message> = None;
         self.moving.clear();
-        for &(queue, seq) in &self.ledger.generation(oldest).entries {
+        for &(queue, seq) in &self.accounts.generation(oldest).entries {
             let live = self.queues.get(&queue).and_then(|stored| stored.live.get(&seq));
             if let Some(live) = live.filter(|live| live.backing.generation == oldest) {
                 if bytes >= self.shared.layout.sizes.step_bytes
@@ -197,7 +197,7 @@ impl Store {
             examined += 1;
         }
         self.finish_moving()?;
-        self.ledger.generation(oldest).entries.drain(..examined);
+        self.accounts.generation(oldest).entries.drain(..examined);
         Ok(examined > 0)
     }
 
@@ -229,7 +229,7 @@ impl Store {
         self.log.sync()?;
         for index in 0..self.moving.len() {
             let (queue, seq, bytes) = self.moving[index];
-            let backing = self.ledger.logged(generation, queue, seq, bytes);
+            let backing = self.accounts.logged(generation, queue, seq, bytes);
             let old = self.live(queue, seq).map_or(backing, |live| std::mem::replace(&mut live.backing, backing));
             self.release(old);
         }

@@ -12,6 +12,7 @@ pub struct Scan {
     stretches: Vec<Range<usize>>,
     /// How long its marks say that the file before it is.
     pub synced_before: u64,
+    pub identity: Option<u64>,
 }
 
 impl Scan {
@@ -24,6 +25,7 @@ impl Scan {
             while let Some(record) = record::checked(&bytes[end..], name.seed()) {
                 if let Some(mark) = record::as_mark(record) {
                     (synced, scan.synced_before) = (mark.synced, mark.synced_before);
+                    scan.identity = Some(mark.identity);
                 }
                 end += record.len();
             }

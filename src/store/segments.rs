@@ -4,10 +4,10 @@ use std::io;
 
 use super::{HashMap, HashSet};
 
+use super::accounts::PageKey;
 use super::fs::{File, discard, read_at_most};
 use super::layout::{Layout, SegmentName};
-use super::ledger::PageKey;
-use super::record::{self, Place, Record, Records};
+use super::record::{self, Location, Record, Records};
 use super::scan;
 use crate::queue::{Entry, QueueId};
 
@@ -123,7 +123,7 @@ impl Segments {
     }
 
     /// Writes a page, without a sync, and returns its place and size. It counts as waiting.
-    pub fn write(&mut self, queue: QueueId, level: u8, entries: &[Entry]) -> io::Result<(Place, u64)> {
+    pub fn write(&mut self, queue: QueueId, level: u8, entries: &[Entry]) -> io::Result<(Location, u64)> {
         let tail = self.tails.get(&(queue, level)).and_then(|name| Some((*name, self.all.get(name)?.bytes)));
         let (name, offset) = tail.filter(|(_, bytes)| *bytes < self.layout.sizes.file_bytes).unwrap_or_else(|| {
             self.next_number += 1;
@@ -150,7 +150,7 @@ impl Segments {
             (segment.bytes, segment.level) = (offset + bytes, level);
             segment.waiting += 1;
         });
-        Ok((Place { segment: name, offset }, bytes))
+        Ok((Location { segment: name, offset }, bytes))
     }
 
     fn write_records(&mut self, name: SegmentName, offset: u64, durable: bool) -> io::Result<()> {
@@ -176,10 +176,10 @@ impl Segments {
     pub fn sync(
         &mut self,
         is_chosen: impl Fn(SegmentName) -> bool,
-        pages: impl Iterator<Item = (Place, u64)>,
+        pages: impl Iterator<Item = (Location, u64)>,
     ) -> io::Result<()> {
         // A sync that follows a failed one would skip what that one lost. So those pages are checked and written anew.
-        for (Place { segment, offset }, bytes) in pages {
+        for (Location { segment, offset }, bytes) in pages {
             if let Some(Unsynced { file, failed: true }) = self.unsynced.get(&segment) {
                 read_at_most(&**file, offset, bytes, &mut self.buffer)?;
                 let intact = scan::split(&self.buffer).filter_map(|record| record::checked(record, segment.seed()));
@@ -206,7 +206,7 @@ impl Segments {
     }
 
     /// Reads a page's intact entries. If any are not, the file is kept.
-    pub fn read(&mut self, Place { segment, offset }: Place, bytes: u64) -> io::Result<Vec<Entry>> {
+    pub fn read(&mut self, Location { segment, offset }: Location, bytes: u64) -> io::Result<Vec<Entry>> {
         let path = self.layout.segment(segment);
         self.buffer.shrink_to(4 << 20);
         read_at_most(&*self.layout.fs.open(&path)?, offset, bytes, &mut self.buffer)?;

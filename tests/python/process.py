@@ -5,6 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import requests
+
 from harness import Broker
 
 MB = 1 << 20
@@ -23,6 +25,7 @@ class BrokerProcess(Broker):
         announced = re.search(r"amqp://(127\.0\.0\.1:\d+)", self.process.stdout.readline())
         assert announced, f"the broker did not start: {self.log()}"
         self.address = announced[1]
+        self.http_url = self.process.stdout.readline().split()[-1]
         super().__init__(f"amqp://guest:guest@{self.address}/%2F")
 
     def __enter__(self):
@@ -38,12 +41,18 @@ class BrokerProcess(Broker):
             finally:
                 self.process.kill()
 
+    def put(self, path, body):
+        requests.put(self.http_url + path, json=body, auth=("guest", "guest"), timeout=60).raise_for_status()
+
+    def get(self, path):
+        return requests.get(self.http_url + path, auth=("guest", "guest"), timeout=60).json()
+
     def log(self):
         return self.log_path.read_text()
 
-    def resident_bytes(self):
+    def resident_bytes(self, field="RssAnon"):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"RssAnon:\s*(\d+) kB", status)[1]) * 1024
+        return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -191,13 +191,12 @@ def test_unfinished_handshakes_time_out(broker):
 def test_accepting_resumes_after_descriptors_run_out(start_broker):
     broker = start_broker()
     ch = broker.channel(confirm=True)
-    queue, limit = ch.queue(), broker.descriptors() + 20
-    resource.prlimit(broker.process.pid, resource.RLIMIT_NOFILE, (limit, limit))
-    crowd = [broker.socket() for _ in range(40)]
-    eventually(lambda: broker.descriptors() >= limit - 1)
+    queue, (soft, hard) = ch.queue(), resource.prlimit(broker.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(broker.process.pid, resource.RLIMIT_NOFILE, (3, hard))
+    waiting = broker.socket()
+    eventually(lambda: "cannot accept" in broker.log())
     ch.put(queue, "still serving")
     assert ch.drain(queue) == ["still serving"]
-    for connection in crowd:
-        connection.drop()
-    broker.channel().sync()
+    resource.prlimit(broker.process.pid, resource.RLIMIT_NOFILE, (soft, hard))
+    waiting.greet()
     assert broker.log().count("\n") < 20

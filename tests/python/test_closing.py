@@ -4,7 +4,7 @@ import pytest
 
 from codec import method_frame
 from shortcuts import fill, numbered, receive
-from wire import eventually
+from wire import ConnectionClosed, eventually
 
 
 @pytest.mark.parametrize("ending", ["channel", "connection", "socket"])
@@ -64,7 +64,9 @@ def test_mandatory_publish_that_races_a_delete_is_kept_or_returned(broker, ch):
         assert ch.expect("basic.return").text == "late"
 
 
-def test_get_that_waits_for_an_unreadable_page_does_not_hold_up_a_stop(start_broker):
+@pytest.fixture
+def unreadable(start_broker):
+    """A broker, and a queue of eight messages whose pages are gone."""
     broker = start_broker()
     ch = broker.channel(confirm=True)
     queue = ch.queue({"x-queue-mode": "lazy"}, durable=True)
@@ -78,9 +80,20 @@ def test_get_that_waits_for_an_unreadable_page_does_not_hold_up_a_stop(start_bro
     assert segments
     for path in segments:
         path.unlink()
+    return broker, queue
+
+
+def test_get_of_an_unreadable_page_fails_and_holds_up_no_other_request(unreadable):
+    broker, queue = unreadable
+    with pytest.raises(ConnectionClosed, match="541.*cannot read its messages"):
+        broker.channel().get(queue)
+    assert broker.channel().call("queue.delete", queue=queue).message_count == 8
+
+
+def test_get_that_waits_for_an_unreadable_page_does_not_hold_up_a_stop(unreadable):
+    broker, queue = unreadable
     ch = broker.channel()
     ch.send("basic.get", queue=queue)
-    ch.connection.channel().sync()
-    assert not ch.pending("basic.get-ok", "basic.get-empty")
+    broker.channel().sync()
     broker.process.terminate()
     assert broker.process.wait(30) == 0

@@ -32,6 +32,18 @@ def test_retry_goes_only_to_the_queue_that_refused(ch):
     assert ch.drain(healthy) == []
 
 
+def test_what_a_full_queue_refuses_is_shown_as_dropped(start_broker):
+    broker = start_broker()
+    ch = broker.channel(confirm=True)
+    exchange = ch.exchange("x-delayed-message", {"x-delayed-type": "fanout"})
+    full = ch.bind(ch.queue({"x-max-length": 0, "x-overflow": "reject-publish"}), exchange)
+    source = ch.queue({"x-message-ttl": 0, **dead_letter_to(full)})
+    ch.put(source, "dead")
+    ch.publish(exchange, "", "delayed", headers={"x-delay": 1})
+    drops = {("refused", source), ("refused", None)}
+    eventually(lambda: {(drop["reason"], drop["queue"]) for drop in broker.get("/api/drops")}, drops)
+
+
 def test_kept_dead_letters_count_against_the_limit_and_go_with_a_purge(ch, names):
     exchange = names.exchange()
     queue = at_least_once(ch, exchange, **{"x-max-length": 5})

@@ -5,9 +5,9 @@ use std::mem;
 use super::Channel;
 use crate::amqp::method::{BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk};
 use crate::amqp::{Exception, ReplyCode};
+use crate::broker::link::Context;
 use crate::broker::mail::Receipt;
 use crate::broker::meters::Event;
-use crate::broker::session::Context;
 use crate::collections::Ledger;
 use crate::message::Message;
 

@@ -8,9 +8,9 @@ use super::topology::generated_name;
 use super::{Channel, reply_to};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, OwnedTable, ReplyCode, Table, text};
+use crate::broker::link::Context;
 use crate::broker::mail::{Answer, Keeper, Mail, Request};
 use crate::broker::meters::Event;
-use crate::broker::session::Context;
 use crate::catalog::{Destination, Right};
 use crate::collections::{Key, Ledger, Slots};
 use crate::queue::{MILLIS_MAX, Settlement, Terms, Verdict, Window};
@@ -153,8 +153,7 @@ impl Channel {
         }
         let name = self.queue_name(it.queue)?;
         cx.guard()?.queue(Right::Read, &name)?;
-        let found = cx.find_queue(&name)?.map_or_else(|| cx.find_shard(&name), |queue| Ok(Some(queue)))?;
-        let (queue, definition) = found.ok_or_else(|| cx.missing("queue", &name))?;
+        let (queue, definition) = cx.find_source(&name)?;
         let terms = Terms {
             no_ack: it.no_ack,
             exclusive: it.exclusive,
@@ -218,7 +217,11 @@ impl Channel {
     fn unsubscribe(&mut self, holder: Key, cx: &mut Context<'_>) -> Option<Name> {
         let tag = self.consumers.holders.get_mut(holder)?.subscription.take()?.tag;
         self.consumers.by_tag.remove(&tag);
-        self.consumers.starved.retain(|starved| *starved != holder);
+        let Consumers { starved, holders, by_tag, .. } = &mut self.consumers;
+        // Swept only now and then, or cancelling them all would take quadratic time.
+        if starved.len() > 2 * by_tag.len() {
+            starved.retain(|key| holders.get(*key).is_some_and(|holder| holder.subscription.is_some()));
+        }
         self.close_if_done(holder, cx);
         Some(tag)
     }
@@ -237,8 +240,7 @@ impl Channel {
         self.forget_unanswered();
         let name = self.queue_name(it.queue)?;
         cx.guard()?.queue(Right::Read, &name)?;
-        let found = cx.find_queue(&name)?.map_or_else(|| cx.find_shard(&name), |queue| Ok(Some(queue)))?;
-        let (queue, _) = found.ok_or_else(|| cx.missing("queue", &name))?;
+        let (queue, _) = cx.find_source(&name)?;
         let last = self.consumers.holders.get(self.consumers.asking);
         let keeper = match last.filter(|holder| holder.queue == queue && holder.subscription.is_none()) {
             _ if it.no_ack => Keeper::NoAck,

@@ -21,9 +21,9 @@ use self::publish::Publisher;
 use self::reply_to::ReplyConsumer;
 use self::transaction::Transaction;
 use super::core::Core;
+use super::link::{Context, malformed};
 use super::mail::{Answer, Asker, ChannelId, Mail, News, Request};
 use super::meters::{Event, Traffic};
-use super::session::{Context, malformed};
 use crate::amqp::frame::{Frame, Kind};
 use crate::amqp::method::{self, *};
 use crate::amqp::{Exception, Name, ReplyCode};
@@ -403,7 +403,11 @@ impl Channel {
         self.flush_confirms(cx);
         self.close_holders(cx);
         self.reply_consumer = None;
+        self.publisher.forget_unfinished(cx);
         self.publisher = Publisher::default();
+        if !self.is_committing() {
+            self.transaction = None;
+        }
     }
 
     #[cold]

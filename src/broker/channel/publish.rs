@@ -7,14 +7,17 @@ use super::{Channel, reply_to};
 use crate::amqp::frame::{BASIC_CLASS, ContentHeader};
 use crate::amqp::method::BasicPublish;
 use crate::amqp::{Exception, Properties, ReplyCode, text};
+use crate::broker::link::{Context, malformed};
 use crate::broker::mail::{Mail, Origin};
 use crate::broker::meters::Event;
 use crate::broker::rewrite;
-use crate::broker::session::{Context, malformed};
 use crate::catalog::{Address, Destination, Right};
 use crate::collections::Key;
 use crate::message::{Draft, Envelope, Message};
 use crate::queue::Traits;
+
+/// What one connection's unfinished bodies may hold. An alarm cannot stop those, since only their ends free them.
+const UNFINISHED_MAX: usize = 512 << 20;
 
 #[derive(Default)]
 enum Incoming {
@@ -28,6 +31,8 @@ enum Incoming {
 #[derive(Default)]
 pub struct Publisher {
     incoming: Incoming,
+    /// Its part of the connection's unfinished bodies.
+    unfinished_len: usize,
     exchange_name: Vec<u8>,
     routing_key: Vec<u8>,
     route: Route,
@@ -108,6 +113,22 @@ impl Publisher {
         Ok(())
     }
 
+    fn count_unfinished(&mut self, len: usize, cx: &mut Context<'_>) -> Result<(), Exception> {
+        self.unfinished_len += len;
+        cx.link.unfinished_len += len;
+        if cx.link.unfinished_len <= UNFINISHED_MAX {
+            return Ok(());
+        }
+        Err(ReplyCode::PreconditionFailed.because(format!(
+            "this connection's unfinished messages are larger than the limit of {UNFINISHED_MAX} bytes; send fewer at once"
+        )))
+    }
+
+    #[inline]
+    pub fn forget_unfinished(&mut self, cx: &mut Context<'_>) {
+        cx.link.unfinished_len -= mem::take(&mut self.unfinished_len);
+    }
+
     /// Takes up a route that was found earlier, for a message of a transaction.
     pub fn follow(&mut self, route: Route) {
         (self.route, self.is_routed) = (route, false);
@@ -164,6 +185,11 @@ impl Channel {
         }
         draft.append(payload);
         cx.core.spent += payload.len() / 512;
+        if draft.missing() > 0 {
+            self.publisher.count_unfinished(payload.len(), cx)?;
+        } else {
+            self.publisher.forget_unfinished(cx);
+        }
         self.continue_with(draft, cx)
     }
 

@@ -7,9 +7,9 @@ use super::deliver::{too_large, write_message};
 use super::{Channel, Wait};
 use crate::amqp::method::{BasicConsume, BasicConsumeOk, BasicDeliver, QueueDeclare, QueueDeclareOk};
 use crate::amqp::{Exception, Name, Put, Reader, ReplyCode};
+use crate::broker::link::Context;
 use crate::broker::mail::{Answer, ChannelId, Mail, News, Origin, Receipt, Reply, ReplyContent};
 use crate::broker::meters::Event;
-use crate::broker::session::Context;
 use crate::catalog::Address;
 use crate::collections::Key;
 use crate::message::{Envelope, Message};
@@ -106,7 +106,7 @@ impl Channel {
         let consumer =
             self.reply_consumer.as_ref().filter(|it| it.secret == reply.secret && reply.vhost == cx.link.vhost);
         let Some(consumer) = consumer else {
-            News::Reply(reply).bounce(&mut cx.core.post);
+            cx.core.post.bounce(News::Reply(reply));
             return Ok(());
         };
         let (message, origin) = match reply.content {

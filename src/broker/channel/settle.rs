@@ -3,9 +3,9 @@
 use super::Channel;
 use super::consume::{Consumers, Unacked};
 use crate::amqp::{Exception, ReplyCode};
+use crate::broker::link::Context;
 use crate::broker::mail::Mail;
 use crate::broker::meters::Event;
-use crate::broker::session::Context;
 use crate::collections::Key;
 use crate::queue::{Settlement, Verdict};
 

@@ -6,8 +6,8 @@ use super::{Channel, reply_to};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, ReplyCode, text};
 use crate::broker::core::Core;
+use crate::broker::link::Context;
 use crate::broker::mail::{Answer, Request};
-use crate::broker::session::Context;
 use crate::catalog::{Binding, Command, Definition, Destination, Exchange, Flags, Queue, Right};
 
 /// A name without the line breaks that RabbitMQ also removes, so that a pasted one still works.
@@ -39,15 +39,21 @@ fn saturate(count: u64) -> u32 {
 
 impl Context<'_> {
     /// A queue that this connection may use, if there is one of that name.
-    pub(super) fn find_queue(&self, name: &[u8]) -> Result<Option<(Destination, &Arc<Queue>)>, Exception> {
+    fn find_queue(&self, name: &[u8]) -> Result<Option<(Destination, &Arc<Queue>)>, Exception> {
         let Some(queue) = self.guard()?.vhost.queues.get(name) else { return Ok(None) };
         let Some(record) = self.core.catalog.queues.get(queue.key) else { return Ok(None) };
         record.definition.check_owner(Some(self.link.owner()))?;
         Ok(Some((*queue, &record.definition)))
     }
 
+    /// The queue or the shard that a consumer or a get takes from.
+    pub(super) fn find_source(&self, name: &[u8]) -> Result<(Destination, &Arc<Queue>), Exception> {
+        let found = self.find_queue(name)?.map_or_else(|| self.find_shard(name), |queue| Ok(Some(queue)))?;
+        found.ok_or_else(|| self.missing("queue", name))
+    }
+
     /// The least used shard behind the name of a sharded exchange.
-    pub(super) fn find_shard(&self, name: &[u8]) -> Result<Option<(Destination, &Arc<Queue>)>, Exception> {
+    fn find_shard(&self, name: &[u8]) -> Result<Option<(Destination, &Arc<Queue>)>, Exception> {
         let shards = self.guard()?.vhost.shards(name);
         let shards = shards.filter_map(|shard| Some((shard, &self.core.catalog.queues.get(shard.key)?.definition)));
         Ok(shards.min_by_key(|(_, queue)| queue.consumers.load(std::sync::atomic::Ordering::Relaxed)))

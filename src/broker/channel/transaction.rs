@@ -10,8 +10,8 @@ use super::publish::Route;
 use super::{Channel, Wait};
 use crate::amqp::method::{TxCommitOk, TxRollbackOk, TxSelectOk};
 use crate::amqp::{Exception, ReplyCode};
+use crate::broker::link::Context;
 use crate::broker::mail::{Mail, News};
-use crate::broker::session::Context;
 use crate::message::Message;
 
 /// The memory that one transaction's messages may take.

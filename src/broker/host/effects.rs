@@ -99,7 +99,8 @@ impl Outlet<Recipient> for Effects<'_> {
 
     fn load(&mut self, first_seq: u64) {
         self.core.paging.insert(self.site.id, self.site.key);
-        self.log(Op::Load { queue: self.site.id, first_seq });
+        let load = Op::Load { queue: self.site.id, first_seq };
+        if self.site.dead_letter.is_some() { self.core.load_for_departure(load) } else { self.log(load) }
     }
 
     fn drop_page(&mut self, first_seq: u64) {

@@ -117,8 +117,11 @@ impl Host {
         };
         self.site.traffic.add(Event::Published, 1);
         match (admission, origin) {
-            (_, Origin::Nobody | Origin::Channel(_, 0)) => {}
+            (_, Origin::Channel(_, 0)) => {}
             (Admission::Stored, _) => core.journal.wait(Pending::Receipt(origin)),
+            (Admission::Taken, Origin::Handoff { .. }) if core.journal.is_behind() => {
+                core.journal.wait(Pending::Pace(origin))
+            }
             (Admission::Taken, _) => core.post.receipt(origin, Receipt::Taken),
             (Admission::Refused, _) => core.post.receipt(origin, Receipt::Refused),
             (Admission::Declined, _) => core.post.receipt(origin, Receipt::Declined),
@@ -162,6 +165,7 @@ impl Host {
     /// The store could not read a page for now. Whoever still needs it asks again.
     pub fn unloaded(&mut self, first_seq: u64, core: &mut Core) {
         self.queue.unloaded(first_seq);
+        self.refuse_waiting_get(core);
         self.resume_reading(core);
     }
 
@@ -227,7 +231,11 @@ impl Host {
         let (slice, now) = (if self.is_busy { 4 } else { SLICE }, core.now);
         // A lone message is the next to go, however large it is.
         let is_lone = self.queue.ready().count == 1 && !core.alarms.memory && !self.queue.settings().lazy;
-        let share = if core.is_short_of_memory() { SMALL_SHARE } else { SHARE };
+        let share = match core.is_short_of_memory() {
+            false => SHARE,
+            true if core.alarms.memory => 0,
+            true => SMALL_SHARE,
+        };
         let share = (now >= core.spills_resume && !is_lone).then_some(share);
         self.queue.spare_pages(core.is_stopping || self.site.stranded.is_full());
 

@@ -86,6 +86,18 @@ impl Host {
         true
     }
 
+    /// A page could not be read, and may never be. A get that waited for it would hold up its connection and all the
+    /// requests behind it.
+    pub(super) fn refuse_waiting_get(&mut self, core: &mut Core) {
+        let is_get = |(_, request): &mut (Asker, Request)| matches!(request, Request::Get(_));
+        let Some((asker, Request::Get(keeper))) = self.requests.pop_front_if(is_get) else { return };
+        if let Keeper::Existing(holder) = keeper {
+            self.queue.drop_if_idle(holder);
+        }
+        let reason = format!("{} cannot read its messages from disk; see the broker's log", self.site.definition);
+        core.post.answer(asker, Answer::Refused(ReplyCode::InternalError.because(reason)));
+    }
+
     fn defer(&mut self, asker: Asker, request: Request) -> bool {
         self.requests.push_front((asker, request));
         false

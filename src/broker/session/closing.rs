@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::link::Context;
 use super::{Phase, Session, Teardown};
 use crate::amqp::method::{ConnectionClose, ConnectionCloseOk, MethodId};
 use crate::amqp::{Exception, ReplyCode, Scope};
 use crate::broker::channel::fence;
 use crate::broker::core::{Core, Timer};
+use crate::broker::link::Context;
 use crate::broker::mail::Asker;
 use crate::catalog::Command;
 

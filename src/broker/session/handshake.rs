@@ -1,11 +1,11 @@
 //! From the protocol header to an open connection.
 
-use super::link::{Capabilities, Context};
 use super::{Phase, Session};
 use crate::amqp::frame::{FRAME_MAX, FRAME_MAX_MIN, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, ReplyCode, Table, TableBuilder, Value, text};
 use crate::broker::core::Core;
+use crate::broker::link::{Capabilities, Context};
 use crate::catalog::NODE;
 
 const CHANNEL_MAX: u16 = 2047;
@@ -142,6 +142,9 @@ impl Session {
 
     pub(super) fn open(&mut self, name: &[u8], core: &mut Core) -> Result<(), Exception> {
         let refuse = |reason| ReplyCode::NotAllowed.because(reason);
+        if let Some(limit) = self.link.peer.crowded_by {
+            return Err(refuse(format!("the node's connection limit is reached: it may have {limit} files open")));
+        }
         let (catalog, user) = (&core.catalog, &self.link.user);
         let key = catalog.vhost_keys.get(name).copied().unwrap_or_default();
         let vhost = catalog.vhost(key).ok_or_else(|| refuse(format!("vhost {} not found", text(name))))?;

@@ -2,25 +2,16 @@
 
 use std::mem;
 
-use super::buffers::Backlog;
-use super::link::Context;
 use super::{Phase, Session};
 use crate::amqp::frame::{self, Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::{self, *};
-use crate::amqp::{Exception, Malformed, ReplyCode, Scope, text};
+use crate::amqp::{Exception, ReplyCode, Scope, text};
 use crate::broker::channel::{Channel, is_traffic};
 use crate::broker::core::Core;
+use crate::broker::link::{Backlog, Buffers, Context, malformed};
 
 /// A run of frames ends at this much mail, so that its messages are still in the cache when they are delivered.
 const RUN_MAIL: usize = 32;
-
-#[cold]
-pub fn malformed(error: Malformed) -> Exception {
-    match error {
-        Malformed::UnknownMethod(..) => ReplyCode::CommandInvalid.because(error),
-        _ => ReplyCode::FrameError.because(error),
-    }
-}
 
 impl Session {
     /// Handles frames, the oldest first, until one causes local mail. Returns whether there may be more.
@@ -56,7 +47,9 @@ impl Session {
             return;
         }
         if !bytes.is_empty() {
-            self.stash.tail(&mut core.buffers).extend_from_slice(bytes);
+            // A pooled buffer may be large, and a stranger must not hold one for the price of a byte.
+            let pool = if self.phase < Phase::Running { &mut Buffers::default() } else { &mut core.buffers };
+            self.stash.tail(pool).extend_from_slice(bytes);
         }
         if self.has_frames() && !self.is_unheard() {
             self.schedule(core);

@@ -1,22 +1,16 @@
 //! One AMQP connection: its phases, its timers, and when it may read and write.
 
-mod affinity;
-mod buffers;
 mod closing;
 mod handshake;
 mod input;
-mod link;
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use self::buffers::Backlog;
-pub use self::buffers::{Buffers, Output};
-pub use self::input::malformed;
-pub use self::link::{Context, Link, OUTPUT_HIGH, Peer, Tls};
 use super::channel::Channel;
 use super::core::{Core, Timer};
+use super::link::{Backlog, Context, Link, OUTPUT_HIGH, Output, Peer};
 use super::mail::{ChannelId, ConnectionId, News};
 use crate::amqp::frame;
 use crate::amqp::method::{ConnectionBlocked, ConnectionUnblocked};
@@ -149,7 +143,7 @@ impl Session {
         }
         let channel = self.channels.get_mut(usize::from(id.number)).and_then(Option::as_mut);
         let Some(channel) = channel.filter(|channel| channel.id.serial == id.serial) else {
-            return news.bounce(&mut core.post);
+            return core.post.bounce(news);
         };
         let was_waiting = channel.is_waiting();
         if let Err((error, cause)) = channel.hear(news, &mut Context { link: &mut self.link, core }) {
@@ -178,7 +172,7 @@ impl Session {
                 *count -= 1;
                 self.wind_down(core);
             }
-            (news, _) => news.bounce(&mut core.post),
+            (news, _) => core.post.bounce(news),
         }
     }
 
@@ -270,6 +264,10 @@ impl Session {
         if after < before {
             self.link.bytes_out += (before - after) as u64;
             self.last_write = core.now;
+            if self.is_unheard() {
+                // Its heartbeats are not being read, but it is taking its replies.
+                self.last_read = core.now;
+            }
         }
         let was_unheard = self.is_unheard();
         self.link.replies_len = self.link.replies_len.min(after);

@@ -297,6 +297,18 @@ fn a_segment_is_kept_when_the_record_that_named_it_is_damaged() {
 }
 
 #[test]
+fn the_definitions_of_another_directory_are_refused() {
+    let mut rig = Rig::new();
+    rig.backlog(A, 0..1);
+    let (disk, other) = (rig.stop(), Rig::new().stop());
+    let path = Path::new("/data/definitions.redb");
+    disk.create(path).unwrap().write(0, &contents(&other, path)).unwrap();
+    let error = open(&disk).unwrap().recover(1, &BTreeMap::new()).err().unwrap();
+    assert!(error.to_string().contains("another data directory"), "{error}");
+    assert_eq!(disk.paths(".seg").len(), 1);
+}
+
+#[test]
 fn a_missing_segment_costs_only_its_own_messages() {
     let mut rig = Rig::new();
     rig.backlog(A, 0..6);

@@ -1,7 +1,11 @@
 //! The real disk, and a data directory of format 1 that every later build must open. It is never regenerated.
 
+use std::collections::BTreeSet;
+
 use super::*;
 use crate::store::Disk;
+use crate::store::layout::LogName;
+use crate::store::scan::Scan;
 
 fn copy_tree(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
@@ -11,9 +15,23 @@ fn copy_tree(from: &Path, to: &Path) {
     }
 }
 
+fn kinds_of_record(logs: &Path) -> BTreeSet<u8> {
+    let mut kinds = BTreeSet::new();
+    for name in Disk.list(logs).unwrap() {
+        let bytes = std::fs::read(logs.join(&name)).unwrap();
+        kinds.extend(Scan::new(&bytes, LogName::parse(&name).unwrap()).records(&bytes).map(|record| record[8]));
+    }
+    kinds
+}
+
 /// The message that the fixture fans out, with every field in use.
 fn elaborate(seq: u64) -> Entry {
-    let envelope = Envelope { exchange: b"x", routing_key: b"k", notes: b"\x01h", properties: b"\x10\x00\x02" };
+    let envelope = Envelope {
+        exchange: b"x",
+        routing_key: b"k",
+        notes: b"\0\0\0\x01\0\0\0\x02\x01h",
+        properties: b"\x10\x00\x02",
+    };
     let message = Message::new(envelope, b"fanned out");
     Entry { message, expires: Time(900), due: Time(800), returns: 1, level: 7, redelivered: true, ..entry(seq) }
 }
@@ -22,6 +40,7 @@ fn elaborate(seq: u64) -> Entry {
 fn a_directory_of_format_1_opens() {
     let scratch = tempfile::tempdir().unwrap();
     copy_tree(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/store-format-1"), scratch.path());
+    assert_eq!(kinds_of_record(&scratch.path().join("log")), (1..=10).collect());
     let directory = Directory::open(Arc::new(Disk), scratch.path()).unwrap();
     assert_eq!(directory.definitions().unwrap(), [("a".into(), "first".into()), ("b".into(), "second".into())]);
     assert_eq!(directory.epoch(), 3);
@@ -31,7 +50,10 @@ fn a_directory_of_format_1_opens() {
     let [a, b, elsewhere, dropped] = queues.try_into().unwrap();
     let returned = Entry { returns: 2, due: Time(500), redelivered: true, ..entry(8) };
     assert_eq!(a.entries, [returned, entry(9), elaborate(40)]);
-    assert_eq!((b.entries, elsewhere.entries, dropped.entries), (vec![elaborate(0)], vec![entry(1)], vec![]));
+    assert_eq!(
+        (b.entries, elsewhere.entries, dropped.entries),
+        (vec![Entry { seq: 0, ..elaborate(40) }], vec![entry(1)], vec![])
+    );
 
     let pages: Vec<_> = a.pages.iter().map(|page| (page.first_seq, page.count, page.body_bytes)).collect();
     assert_eq!(pages, [(20, 10, 260), (30, 10, 260)]);

@@ -214,7 +214,7 @@ impl Output {
     }
 
     /// Gives back the buffers that hold nothing.
-    pub(super) fn tidy(&mut self, pool: &mut Buffers) {
+    pub(in crate::broker) fn tidy(&mut self, pool: &mut Buffers) {
         self.emptied.drain(..).for_each(|buffer| pool.recycle(buffer));
         if self.tail.is_empty() {
             pool.recycle(mem::take(&mut self.tail));

@@ -31,7 +31,7 @@ pub struct Generation {
     pub pages: Vec<PageKey>,
 }
 
-pub struct Ledger {
+pub struct Accounts {
     oldest: u64,
     generations: VecDeque<Generation>,
     live_bytes: u64,
@@ -39,7 +39,7 @@ pub struct Ledger {
     spare: VecDeque<(QueueId, u64)>,
 }
 
-impl Ledger {
+impl Accounts {
     pub fn new() -> Self {
         Self { oldest: INHERITED, generations: VecDeque::new(), live_bytes: 0, spare: VecDeque::new() }
     }

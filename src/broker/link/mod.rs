@@ -1,11 +1,14 @@
 //! The part of a connection that its channels share: who the client is, what was agreed, and the way out.
 
+mod affinity;
+mod buffers;
+
 use std::net::SocketAddr;
 
-use super::affinity::Affinity;
-use super::buffers::Output;
+use self::affinity::Affinity;
+pub use self::buffers::{Backlog, Buffers, Output};
 use crate::amqp::method::Encode;
-use crate::amqp::{Exception, Name, OwnedTable, Value};
+use crate::amqp::{Exception, Malformed, Name, OwnedTable, ReplyCode, Value};
 use crate::broker::core::Core;
 use crate::broker::mail::ConnectionId;
 use crate::catalog::{Guard, Owner};
@@ -15,11 +18,21 @@ use crate::time::Time;
 /// Consumers get no more credit while this much waits to be written.
 pub const OUTPUT_HIGH: usize = if cfg!(test) { 512 } else { 512 << 10 };
 
+#[cold]
+pub fn malformed(error: Malformed) -> Exception {
+    match error {
+        Malformed::UnknownMethod(..) => ReplyCode::CommandInvalid.because(error),
+        _ => ReplyCode::FrameError.because(error),
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Peer {
     pub remote: SocketAddr,
     pub local: SocketAddr,
     pub tls: Option<Tls>,
+    /// The limit on open files, if that is so near that this client is let in only to be told.
+    pub crowded_by: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -77,6 +90,8 @@ pub struct Link {
     pub is_touched: bool,
     /// Output other than deliveries since the client last caught up. Nothing else would stop it from growing.
     pub replies_len: usize,
+    /// What has come of the bodies that are still arriving, on all channels.
+    pub unfinished_len: usize,
     /// The channels with confirms to send at the end of the turn.
     pub confirming: Vec<u16>,
     /// The consumers whose credit is withheld until the output drains, with their channels.
@@ -112,6 +127,7 @@ impl Link {
             token: Some(token),
             is_touched: false,
             replies_len: 0,
+            unfinished_len: 0,
             confirming: Vec::new(),
             owing: Vec::new(),
             pauses: 0,
