@@ -28,6 +28,12 @@ const INERT_KEYS: &[&str] = &[
     "target-group-size",
 ];
 
+/// The keys of one type of queue. `delivery-limit` is not among them, since classic queues have it too.
+const CLASSIC_KEYS: &[&str] = &["queue-mode", "queue-master-locator"];
+const QUORUM_KEYS: &[&str] =
+    &["dead-letter-strategy", "max-in-memory-length", "max-in-memory-bytes", "target-group-size"];
+const STREAM_KEYS: &[&str] = &["max-age", "stream-max-segment-size-bytes", "initial-cluster-size"];
+
 /// The limits that an operator may impose.
 const OPERATOR_KEYS: &[&str] =
     &["message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit", "overflow"];
@@ -120,6 +126,15 @@ impl Policy {
     }
 
     pub(super) fn applies(&self, name: &[u8], queue: Option<QueueType>) -> bool {
-        self.apply_to.covers(queue) && self.pattern.matches(name)
+        self.apply_to.covers(queue) && self.pattern.matches(name) && queue.is_none_or(|kind| self.suits(kind))
+    }
+
+    /// RabbitMQ passes over a whole policy that has a key of another type of queue, and takes the next that matches.
+    fn suits(&self, kind: QueueType) -> bool {
+        let other_keys = match kind {
+            QueueType::Classic => QUORUM_KEYS,
+            QueueType::Quorum => CLASSIC_KEYS,
+        };
+        other_keys.iter().chain(STREAM_KEYS).all(|key| self.definition.view().get(key).is_none())
     }
 }

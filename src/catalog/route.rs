@@ -149,7 +149,7 @@ impl Catalog {
             let definition = &record.definition;
             let by_policy = || vhost.policy(&definition.name, None, false)?.definition.view().get("alternate-exchange");
             let value = definition.arguments.view().get("alternate-exchange").or_else(by_policy);
-            let name = value.and_then(Value::as_str).filter(|_| !definition.name.is_empty());
+            let name = value.and_then(Value::as_str).filter(|name| !name.is_empty() && !definition.name.is_empty());
             record.alternate = (self.policy_version, name.map(Name::from));
         }
         vhost.exchanges.get(record.alternate.1.as_ref()?).copied()

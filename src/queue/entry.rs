@@ -14,7 +14,7 @@ pub struct Entry {
     /// Its place in the queue. Numbers rise, and are never reused.
     pub seq: u64,
     pub enqueued: Time,
-    /// When its own `expiration` runs out, or [`Time::NEVER`].
+    /// When its `expiration` or its queue's time to live runs out, or [`Time::NEVER`].
     pub expires: Time,
     /// It is held back until this time by a delay or a retry. Zero when it is not.
     pub due: Time,

@@ -105,8 +105,10 @@ pub struct Queue<A> {
     is_timed: bool,
     next_seq: u64,
     ready: Ready,
-    /// No message in the queue, wherever it is, expires later than this by its own `expiration`.
+    /// No message in the queue, wherever it is, expires later than this.
     horizon: Time,
+    /// Some message may expire before an older one. Otherwise all expire at the head, and need no index.
+    is_disordered: bool,
     /// How many high-priority messages a quorum queue has delivered in a row.
     streak: u8,
     delayed: Delayed,
@@ -130,13 +132,14 @@ pub struct Queue<A> {
 impl<A: Copy> Queue<A> {
     pub fn new(settings: Settings, is_durable: bool, is_holding: bool, now: Time) -> Self {
         Self {
-            is_timed: settings.message_ttl.is_some(),
+            is_timed: false,
             settings,
             is_durable,
             is_holding,
             next_seq: 1,
             ready: Ready::default(),
             horizon: Time(0),
+            is_disordered: false,
             streak: 0,
             delayed: Delayed::new(),
             held_back: Tally::default(),
@@ -155,7 +158,7 @@ impl<A: Copy> Queue<A> {
     /// Fills a new queue with what was stored. `entries` are in order.
     pub fn restore(&mut self, next_seq: u64, entries: Vec<Entry>, pages: Vec<Page>) {
         self.next_seq = self.next_seq.max(next_seq);
-        self.horizon = Time::NEVER;
+        (self.horizon, self.is_disordered) = (Time::NEVER, true);
         for page in pages {
             self.is_timed |= page.expires != Time::NEVER;
             self.ready.insert_page(page);
@@ -174,7 +177,6 @@ impl<A: Copy> Queue<A> {
         if settings.expires != self.settings.expires {
             self.last_used = now;
         }
-        self.is_timed |= settings.message_ttl.is_some();
         self.timeout_check = now;
         self.settings = settings;
     }
@@ -199,10 +201,11 @@ impl<A: Copy> Queue<A> {
         }
 
         if self.ready.count + self.unacked.count + self.held_back.count == 0 {
-            self.horizon = Time(0);
+            (self.horizon, self.is_disordered) = (Time(0), false);
         }
         let out_of_order = entry.expires < self.horizon;
         self.horizon = self.horizon.max(entry.expires);
+        self.is_disordered |= out_of_order;
         let admission = admit(&entry, out);
         match consumer {
             Some((key, in_window)) => self.deliver(key, entry, in_window, now, out),
@@ -229,12 +232,16 @@ impl<A: Copy> Queue<A> {
     #[inline]
     fn entry(&mut self, message: Message, traits: Traits, now: Time) -> Entry {
         self.next_seq += 1;
-        self.is_timed |= traits.expiration != 0;
+        // As on RabbitMQ, the deadline is fixed here, and a later policy does not move it.
+        let own = traits.expiration.checked_sub(1).map(Duration::from_millis);
+        let after = |lifetime: Option<Duration>| lifetime.map_or(Time::NEVER, |lifetime| now + lifetime);
+        let expires = after(own).min(after(self.settings.message_ttl));
+        self.is_timed |= expires != Time::NEVER;
         Entry {
             message,
             seq: self.next_seq - 1,
             enqueued: now,
-            expires: traits.expiration.checked_sub(1).map_or(Time::NEVER, |millis| now + Duration::from_millis(millis)),
+            expires,
             due: Time(0),
             returns: 0,
             level: self.settings.level(traits.priority),
@@ -394,7 +401,7 @@ impl<A: Copy> Queue<A> {
 
     /// Takes in a page that was read from disk.
     pub fn loaded(&mut self, first_seq: u64, entries: Vec<Entry>, out: &mut impl Outlet<A>) {
-        let purged = self.ready.loaded(first_seq, entries);
+        let purged = self.ready.loaded(first_seq, entries, self.is_disordered);
         purged.iter().filter(|entry| entry.durable).for_each(|entry| out.remove(entry.seq));
     }
 

@@ -83,8 +83,8 @@ impl Ready {
     }
 
     /// Puts an entry back in its place.
-    pub fn insert(&mut self, entry: Entry) {
-        self.admit(&entry, true);
+    pub fn insert(&mut self, entry: Entry, out_of_order: bool) {
+        self.admit(&entry, out_of_order);
         self.lane(entry.level).insert(entry);
     }
 
@@ -104,24 +104,23 @@ impl Ready {
 
     /// The front of each level that has messages, highest first.
     #[inline]
-    pub fn fronts(&self, ttl: Option<Duration>) -> impl Iterator<Item = Front> {
-        self.lanes.iter().filter_map(move |lane| {
-            let (seq, enqueued, expires, on_disk) = match lane.head()? {
-                Head::Entry(entry) => (entry.seq, entry.enqueued, entry.expires, false),
-                Head::Page(page) => (page.first_seq, page.enqueued, page.expires, true),
+    pub fn fronts(&self) -> impl Iterator<Item = Front> {
+        self.lanes.iter().filter_map(|lane| {
+            let (seq, deadline, on_disk) = match lane.head()? {
+                Head::Entry(entry) => (entry.seq, entry.expires, false),
+                Head::Page(page) => (page.first_seq, page.expires, true),
             };
-            let deadline = ttl.map_or(expires, |ttl| expires.min(enqueued + ttl));
             Some(Front { place: Place { seq, level: lane.level }, deadline, on_disk })
         })
     }
 
     /// What expires next. A page does not count while another is being read, since nothing can be done about it.
-    pub fn next_to_expire(&self, ttl: Option<Duration>) -> Option<Front> {
+    pub fn next_to_expire(&self) -> Option<Front> {
         let indexed = self.deadlines.first().map(|&(deadline, place)| {
             let on_disk = self.lanes.iter().any(|lane| lane.pages.contains_key(&place.seq));
             Front { place, deadline, on_disk }
         });
-        let candidates = self.fronts(ttl).chain(indexed).filter(|front| !front.on_disk || self.may_read_to_kill());
+        let candidates = self.fronts().chain(indexed).filter(|front| !front.on_disk || self.may_read_to_kill());
         candidates.min_by_key(|front| (front.deadline, front.place))
     }
 
@@ -178,13 +177,13 @@ impl Ready {
     }
 
     /// Replaces a page by its entries. Returns them if the page is not here any more.
-    pub fn loaded(&mut self, first_seq: u64, entries: Vec<Entry>) -> Vec<Entry> {
+    pub fn loaded(&mut self, first_seq: u64, entries: Vec<Entry>, out_of_order: bool) -> Vec<Entry> {
         self.unloaded(first_seq);
         let Some(page) = self.lanes.iter_mut().find_map(|lane| lane.pages.remove(&first_seq)) else { return entries };
         self.count -= u64::from(page.count);
         self.body_bytes -= page.body_bytes;
         self.deadlines.remove(&(page.expires, Place { seq: first_seq, level: page.level }));
-        entries.into_iter().for_each(|entry| self.insert(entry));
+        entries.into_iter().for_each(|entry| self.insert(entry, out_of_order));
         Vec::new()
     }
 

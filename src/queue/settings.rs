@@ -149,13 +149,16 @@ impl Settings {
         let quorum = kind == QueueType::Quorum;
         let limit_is_set = sources.values("x-delivery-limit").next().is_some();
         let default_limit = (quorum && !limit_is_set).then_some(QUORUM_DELIVERY_LIMIT as u64);
+        // On a quorum queue, RabbitMQ lets a policy overrule this one argument.
+        let by_policy = Sources { arguments: Table::default(), ..sources }.word("x-overflow").filter(|_| quorum);
+        let overflow = by_policy.or_else(|| sources.word("x-overflow"));
         Self {
             kind,
             message_ttl: sources.millis("x-message-ttl"),
             expires: sources.millis("x-expires"),
             max_length: sources.lowest("x-max-length"),
             max_bytes: sources.lowest("x-max-length-bytes"),
-            overflow: match sources.word("x-overflow") {
+            overflow: match overflow {
                 Some(b"reject-publish") => Overflow::RejectPublish,
                 Some(b"reject-publish-dlx") => Overflow::RejectPublishDlx,
                 _ => Overflow::DropHead,

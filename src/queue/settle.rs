@@ -99,7 +99,7 @@ impl<A: Copy> Queue<A> {
                 if entry.durable {
                     out.returned(&entry);
                 }
-                self.ready.insert(entry);
+                self.ready.insert(entry, self.is_disordered);
             }
         }
     }
@@ -124,6 +124,6 @@ impl<A: Copy> Queue<A> {
         if entry.durable {
             out.returned(&entry);
         }
-        if retry.is_some() { self.hold(entry) } else { self.ready.insert(entry) }
+        if retry.is_some() { self.hold(entry) } else { self.ready.insert(entry, self.is_disordered) }
     }
 }

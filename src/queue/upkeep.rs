@@ -57,7 +57,7 @@ impl<A: Copy> Queue<A> {
             return self.timeout_check;
         }
         let due = self.delayed.keys().next().map_or(Time::NEVER, |(due, _)| *due);
-        let expiry = self.ready.next_to_expire(self.settings.message_ttl).map_or(Time::NEVER, |front| front.deadline);
+        let expiry = self.ready.next_to_expire().map_or(Time::NEVER, |front| front.deadline);
         due.min(expiry).min(self.timeout_check)
     }
 
@@ -69,10 +69,9 @@ impl<A: Copy> Queue<A> {
 
     /// Keeps an entry back until it is due, or until it expires if that is sooner.
     pub(super) fn hold(&mut self, entry: Entry) {
-        let deadline = self.settings.message_ttl.map_or(entry.expires, |ttl| entry.expires.min(entry.enqueued + ttl));
         self.is_timed = true;
         self.held_back.add(&entry);
-        self.delayed.insert((entry.due.min(deadline), entry.seq), entry);
+        self.delayed.insert((entry.due.min(entry.expires), entry.seq), entry);
     }
 
     fn release_next(&mut self, now: Time, out: &mut impl Outlet<A>) -> bool {
@@ -83,13 +82,13 @@ impl<A: Copy> Queue<A> {
             out.due(entry);
         } else {
             entry.due = Time(0);
-            self.ready.insert(entry);
+            self.ready.insert(entry, self.is_disordered);
         }
         true
     }
 
     fn expire_next(&mut self, now: Time, out: &mut impl Outlet<A>) -> bool {
-        let front = self.ready.next_to_expire(self.settings.message_ttl).filter(|front| front.deadline <= now);
+        let front = self.ready.next_to_expire().filter(|front| front.deadline <= now);
         front.is_some_and(|front| self.kill(front, Death::Expired, out))
     }
 
@@ -104,7 +103,7 @@ impl<A: Copy> Queue<A> {
         if !self.is_overfull() {
             return false;
         }
-        let front = self.ready.fronts(None).next();
+        let front = self.ready.fronts().next();
         front.is_some_and(|front| self.kill(front, Death::Overflowed, out))
     }
 
@@ -120,7 +119,7 @@ impl<A: Copy> Queue<A> {
     #[inline]
     pub(super) fn deliverable(&mut self, now: Time, out: &mut impl Outlet<A>) -> Option<Front> {
         let front = {
-            let mut fronts = self.ready.fronts(self.settings.message_ttl);
+            let mut fronts = self.ready.fronts();
             let highest = fronts.next()?;
             if self.streak >= HIGH_PRIORITY_STREAK { fronts.next().unwrap_or(highest) } else { highest }
         };

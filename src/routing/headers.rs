@@ -70,6 +70,7 @@ pub fn write_canonical(value: Value<'_>, out: &mut Vec<u8>) {
                 }
             });
         }
+        Value::Bytes(bytes) => Value::Str(bytes).write(out),
         // The pattern also matches negative zero.
         Value::Float(0.0) => Value::Float(0.0).write(out),
         scalar => scalar.write(out),

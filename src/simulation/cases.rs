@@ -1,5 +1,6 @@
-//! Faults that the simulation found, each told in a few steps.
+//! Faults that the simulation found or cannot see, each told in a few steps.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use super::channel::{Channel, Source};
@@ -7,10 +8,14 @@ use super::client::Scene;
 use super::history::Publish;
 use super::plan::SINK;
 use super::world::World;
-use crate::amqp::Properties;
 use crate::amqp::method::{BasicConsume, BasicPublish, QueueBind, QueueBindOk};
-use crate::broker::{Alarms, Mail};
+use crate::amqp::{Properties, Table};
+use crate::broker::{Alarms, Answer, Asker, Broker, Mail};
+use crate::catalog::{Command, Definition, Flags, Job, Queue, Registry, Vhost, samples};
+use crate::collections::Key;
+use crate::message::{Envelope, Message};
 use crate::queue::Verdict;
+use crate::time::Time;
 
 fn publish(channel: &mut Channel, out: &mut Vec<u8>, scene: &mut Scene) {
     let publish = Publish { copies: [(SINK, Vec::new())].into(), ..Publish::default() };
@@ -59,4 +64,46 @@ fn a_stop_ends_when_its_last_client_never_answers() {
     world.clients[0].is_stalled = true;
     world.stop();
     assert!(world.reactors.iter().all(|reactor| reactor.sockets.is_empty()));
+}
+
+/// Random runs cannot tell this loss from a publish that came before its queue.
+#[test]
+fn mail_that_overtakes_its_queues_declare_waits_for_it() {
+    let queue = Queue::new(
+        &Vhost { name: "/".into(), ..Vhost::default() },
+        "q".into(),
+        Flags::default(),
+        None,
+        Table::default(),
+    );
+    let commands = [samples::guest(), vec![Command::Put(Definition::Queue(queue.unwrap().into()))]].concat();
+    let mut registry = Registry::new(&[], 1, 2, true);
+    registry.submit(Job { commands, declarer: Some(0), waiter: () });
+    while registry.has_work() {
+        registry.step();
+    }
+    registry.take_writes();
+    registry.written(None);
+    let changes = registry.release().unwrap().changes;
+
+    let [mut sender, mut host] = [0, 1].map(|index| Broker::new(index, 2, [0; 32], Time(1)));
+    let turn = |broker: &mut Broker, from: u16, mail: Vec<Mail>| {
+        mail.into_iter().for_each(|mail| broker.post_from(from, mail));
+        while broker.has_work() {
+            broker.work();
+        }
+        broker.renew();
+        Vec::from(std::mem::take(broker.outbox(from)))
+    };
+    turn(&mut sender, 1, vec![Mail::Changes(changes.clone())]);
+    let (answer, answers) = mpsc::channel();
+    let message = Message::new(Envelope { routing_key: b"q", properties: &[0, 0], ..Envelope::default() }, b"m");
+    let asker = Asker::Callback(Box::new(move |it| answer.send(it).unwrap()));
+    let publish = turn(&mut sender, 1, vec![Mail::Inject { vhost: Key { index: 0, generation: 1 }, message, asker }]);
+
+    let mut receipts = turn(&mut host, 0, publish);
+    host.post(Mail::Changes(changes));
+    receipts.extend(turn(&mut host, 0, Vec::new()));
+    turn(&mut sender, 1, receipts);
+    assert!(matches!(answers.try_recv(), Ok(Answer::Routed(true))));
 }

@@ -275,7 +275,7 @@ impl Channel {
     fn qos(&mut self, out: &mut Vec<u8>, scene: &mut Scene) {
         let (prefetch_count, global) = (scene.dice.pick(&[0, 1, 1, 2, 5]), scene.dice.one_in(2));
         match global {
-            false => self.prefetch = prefetch_count,
+            false => (self.prefetch, self.window) = (prefetch_count, 0),
             true if self.consumers.is_empty() || prefetch_count == 0 => self.window = prefetch_count,
             true if self.window != 0 => self.window = self.window.max(prefetch_count),
             true => {}

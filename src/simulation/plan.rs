@@ -69,7 +69,9 @@ pub fn queue_arguments(is_quorum: bool, dice: &mut Dice) -> TableBuilder {
 pub fn policy_change(dice: &mut Dice) -> Command {
     static PATTERNS: LazyLock<[Pattern; 2]> = LazyLock::new(|| ["^k", "^w"].map(|it| Pattern::new(it).unwrap()));
     let (pattern, mut definition) = (PATTERNS[dice.roll(..2)].clone(), TableBuilder::default());
-    sprinkle(definition.put("queue-mode", dice.pick(&["default", "lazy"])), "", dice);
+    // The first two keep it from quorum queues.
+    let (key, value) = dice.pick(&[("queue-mode", "default"), ("queue-mode", "lazy"), ("ha-mode", "all")]);
+    sprinkle(definition.put(key, value), "", dice);
     let policy = Definition::Policy(Arc::new(Policy {
         vhost: "/".into(),
         name: pattern.source().into(),

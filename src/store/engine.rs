@@ -76,7 +76,7 @@ impl Store {
             batch.definitions_fault = Some(fault);
         }
         let refusal = self.refusal();
-        let (mut appended, mut written) = (false, 0);
+        let (mut appended, mut written, mut log_fault) = (false, 0, None);
         let mut previous = None;
         for op in &mut batch.ops {
             let before = previous.take();
@@ -84,6 +84,11 @@ impl Store {
                 Op::Append { queue, entry } => {
                     written += self.append(*queue, entry, before, refusal.is_some());
                     (appended, previous) = (true, Some(&entry.message));
+                    // A large commit goes in parts, or the buffer and the file would take all of it.
+                    if self.log.unsynced_bytes() > 2 * self.shared.layout.sizes.file_bytes {
+                        self.log.note_revision(self.shared.revision());
+                        log_fault = self.flush(true).err().or(log_fault);
+                    }
                 }
                 &mut Op::Return { queue, seq, returns, due } => {
                     if let Some(Live { entry, .. }) = self.live(queue, seq) {
@@ -114,7 +119,7 @@ impl Store {
             self.log.note_revision(self.shared.revision());
         }
         let sync = batch.sync || appended || self.log.unsynced_bytes() > self.shared.layout.sizes.step_bytes;
-        if let Err(error) = self.flush(sync) {
+        if let Some(error) = self.flush(sync).err().or(log_fault) {
             batch.log_fault = Some(self.fault("the log", &error));
         }
         if appended && refusal.is_some() {

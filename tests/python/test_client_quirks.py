@@ -86,6 +86,37 @@ def test_global_prefetch_slots_come_back_from_a_deleted_queue(broker, ch):
     assert texts(ch.deliveries(2)) == ["x", "y"]
 
 
+def test_consumer_prefetch_lifts_an_earlier_global_one_only(ch):
+    queue = ch.queue()
+    ch.put(queue, *"abcdef")
+    ch.qos(1, global_=True)
+    ch.qos(3)
+    ch.consume(queue)
+    held = ch.deliveries(3)
+    ch.qos(2, global_=True)
+    ch.ack(held[2], multiple=True)
+    assert texts(ch.deliveries(2)) == ["d", "e"]
+
+
+def test_header_of_amqp_0_9_is_answered(broker):
+    connection = broker.socket()
+    connection.write(b"AMQP\x01\x01\x00\x09")
+    assert plain(connection.control.expect("connection.start").properties)["product"] == "Leveret"
+
+
+def test_empty_alternate_exchange_is_none(ch):
+    queue = ch.queue()
+    ch.publish(ch.exchange(arguments={"alternate-exchange": ""}), queue, "m", mandatory=True)
+    assert (ch.expect("basic.return").text, ch.depth(queue)) == ("m", 0)
+
+
+def test_header_of_bytes_matches_a_binding_of_text(ch):
+    exchange = ch.exchange("headers")
+    queue = ch.bind(ch.queue(), exchange, arguments={"kind": "order"})
+    ch.publish(exchange, "", "m", headers={"kind": Field("x", b"order")})
+    assert ch.drain(queue) == ["m"]
+
+
 def test_key_order_and_consumer_timeout_do_not_break_equivalence(ch):
     queue = ch.queue({"x-max-length": 5, "x-message-ttl": NEVER_MS, "x-consumer-timeout": NEVER_MS})
     assert ch.queue({"x-message-ttl": NEVER_MS, "x-max-length": 5}, name=queue) == queue

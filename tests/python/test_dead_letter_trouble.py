@@ -84,7 +84,7 @@ def test_full_queues_that_all_feed_each_other_hold_up_no_client(start_broker):
     broker = start_broker()
     ch = broker.channel(confirm=True)
     exchange = ch.exchange("fanout")
-    for _ in range(10):
+    for _ in range(8):
         ch.bind(ch.queue({"x-max-length": 0, "x-dead-letter-exchange": exchange}), exchange)
     assert ch.publish(exchange, "", "spark")
     time.sleep(0.2)

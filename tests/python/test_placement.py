@@ -1,11 +1,9 @@
 """Which reactor a queue lives on, and connections that follow their traffic."""
 
 import os
-import re
 import time
 
 import pytest
-import requests
 
 from shortcuts import receive
 
@@ -15,14 +13,11 @@ def broker(start_broker, monkeypatch):
     core = min(os.sched_getaffinity(0))
     monkeypatch.setenv("LEVERET_CORES", f"{core},{core}")
     monkeypatch.delenv("LEVERET_PLACEMENT", raising=False)
-    broker = start_broker()
-    address = re.search(r"http://\S+", broker.process.stdout.readline())[0]
-    broker.list = lambda route: requests.get(f"{address}/api/{route}", auth=("guest", "guest"), timeout=30).json()
-    return broker
+    return start_broker()
 
 
 def reactors(broker, route):
-    return sorted(item["reactor"] for item in broker.list(route))
+    return sorted(item["reactor"] for item in broker.get(f"/api/{route}"))
 
 
 @pytest.mark.parametrize("argument", ["x-queue-leader-locator", "x-queue-master-locator"])
@@ -52,7 +47,7 @@ def test_connections_move_to_their_queue_and_messages_keep_their_order(broker):
     publisher.put(queue, "after the move")
     assert receive(consumer, 1) == ["after the move"]
     assert publisher.all_confirms() == [True] * (sent + 1)
-    moved = [connection for connection in broker.list("connections") if connection["reactor_moves"]]
+    moved = [connection for connection in broker.get("/api/connections") if connection["reactor_moves"]]
     assert [(it["reactor_moves"], it["messages_local"] > 0, it["messages_crossed"] > 0) for it in moved] == [
         (1, True, True)
     ] * 2

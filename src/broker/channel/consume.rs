@@ -128,6 +128,9 @@ impl Channel {
                 cx.core.post.send(holder.queue.reactor, mail);
             }
         }
+        // As on RabbitMQ, it lifts a global limit that was set before.
+        window.set_limit(0);
+        self.offer_window(cx);
         Ok(())
     }
 

@@ -8,6 +8,8 @@ use crate::broker::core::Core;
 use crate::broker::link::{Capabilities, Context};
 use crate::catalog::NODE;
 
+/// RabbitMQ answers it as 0-9-1, and Perl's client relies on that.
+const HEADER_OF_0_9: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
 const CHANNEL_MAX: u16 = 2047;
 const HEARTBEAT: u16 = 60;
 /// Room for long credentials, and little for a stranger to fill.
@@ -47,7 +49,7 @@ fn agree<T: Ord + Default + Copy + std::fmt::Display>(name: &str, asked: T, offe
 impl Session {
     pub(super) fn greet(&mut self, header: &[u8], core: &mut Core) {
         let cx = &mut Context { link: &mut self.link, core };
-        if header != PROTOCOL_HEADER {
+        if header != PROTOCOL_HEADER && header != HEADER_OF_0_9 {
             cx.out().extend_from_slice(PROTOCOL_HEADER);
             return self.finish(core);
         }

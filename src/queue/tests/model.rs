@@ -63,10 +63,6 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn deadline(&self, item: &Item) -> Time {
-        self.settings.message_ttl.map_or(item.expires, |ttl| item.expires.min(item.enqueued + ttl))
-    }
-
     /// In the order of delivery.
     pub fn ready(&self) -> Vec<(u64, &Item)> {
         let is_ready =
@@ -133,7 +129,7 @@ impl Model {
         } else {
             assert!(!self.must_trim(), "a message was delivered before the queue was trimmed");
             let mut live = self.ready();
-            live.retain(|(_, item)| self.deadline(item) > self.now);
+            live.retain(|(_, item)| item.expires > self.now);
             let normal = live.iter().find(|(_, item)| item.level == 0).filter(|_| self.streak >= 2);
             assert_eq!(normal.or(live.first()).map(|(seq, _)| *seq), Some(seq), "the wrong message came next");
             let is_high = self.settings.kind == QueueType::Quorum && self.items[&seq].level > 0;
@@ -169,7 +165,7 @@ impl Model {
                     _ if self.settings.delivery_limit.is_some_and(|it| item.returns > it) => {
                         Spot::Dying(Death::DeliveryLimit)
                     }
-                    Some(retry) => Spot::Delayed(self.deadline(&item).min(self.now + retry.delay(item.returns))),
+                    Some(retry) => Spot::Delayed(item.expires.min(self.now + retry.delay(item.returns))),
                     None => Spot::Ready,
                 }
             }
@@ -208,7 +204,7 @@ impl Outlet<usize> for Model {
         let is_right = match death {
             Death::Overflowed if self.arriving == Some(seq) => self.settings.overflow == Overflow::RejectPublishDlx,
             Death::Overflowed => place == Some(0) && self.must_trim(),
-            Death::Expired => place.is_some() && self.deadline(&self.items[&seq]) <= self.now,
+            Death::Expired => place.is_some() && self.items[&seq].expires <= self.now,
             _ => self.items[&seq].spot == Spot::Dying(death),
         };
         assert!(is_right, "{entry:?} died of {death:?}");

@@ -108,7 +108,11 @@ impl Trial {
             size: size as u64,
             level: if is_quorum { u8::from(priority > 4) } else { priority.min(model.settings.max_priority) },
             enqueued: model.now,
-            expires: life.map_or(Time::NEVER, |life| model.now + life),
+            expires: life
+                .into_iter()
+                .chain(model.settings.message_ttl)
+                .min()
+                .map_or(Time::NEVER, |life| model.now + life),
             returns: 0,
             has_come_back: false,
             is_durable: persistent || is_quorum,
@@ -275,8 +279,8 @@ impl Trial {
                 Spot::Held { holder, .. } if model.holders[holder].has_timed_out => Time::NEVER,
                 Spot::Held { holder, .. } => model.times_out_at(holder),
                 Spot::Delayed(at) if at > model.now => at,
-                _ if is_on_disk => model.deadline(item) + REREAD_INTERVAL,
-                _ => model.deadline(item),
+                _ if is_on_disk => item.expires + REREAD_INTERVAL,
+                _ => item.expires,
             };
             assert!(next <= next_event, "the queue sleeps until {next:?}, past {next_event:?} of {seq}: {item:?}");
         }

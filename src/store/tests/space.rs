@@ -96,6 +96,14 @@ fn a_start_on_a_full_disk_works_even_if_the_live_messages_outweigh_the_reserve()
 }
 
 #[test]
+fn a_huge_batch_is_spread_over_files_of_the_usual_size() {
+    let mut rig = Rig::new();
+    rig.run(appends(A, 0..1000));
+    assert!(rig.disk.paths(".log").iter().all(|path| contents(&rig.disk, path).len() as u64 <= 3 * FILE_BYTES));
+    assert_eq!(rig.crash().all_of_a(), (0..1000).collect::<Vec<_>>());
+}
+
+#[test]
 fn an_idle_store_that_could_not_settle_in_asks_to_try_again_until_it_has() {
     let mut rig = Rig::new();
     (0..50).for_each(|n| drop(rig.run(appends(A, n * 10..n * 10 + 10))));
