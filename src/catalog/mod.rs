@@ -9,6 +9,8 @@ mod cascade;
 mod codec;
 mod definition;
 mod guard;
+mod pattern;
+mod pcre;
 mod policy;
 mod registry;
 mod route;
@@ -20,13 +22,14 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use self::access::{Hashing, Password, Pattern, Permission, Right, Seat, TopicPermission, Usage, User};
+pub use self::access::{Hashing, Password, Permission, Right, Seat, TopicPermission, Usage, User};
 pub use self::bindings::Bindings;
 pub use self::cascade::Command;
 pub use self::definition::{
     Binding, Change, DELAYED_TYPE, Definition, Exchange, Flags, Owner, Parameter, Queue, Vhost,
 };
 pub use self::guard::Guard;
+pub use self::pattern::Pattern;
 pub use self::policy::{ApplyTo, Policy};
 pub use self::registry::{Job, Outcome, Refusal, Registry, load};
 pub use self::route::{Address, Destination, delay_of};
