@@ -70,11 +70,27 @@ fn print(text: &str) -> Result<(), Error> {
     }
 }
 
+/// argh takes `--flag value` only. It alone knows whether a word is a flag with a value in its place, so it is asked.
+fn split_at_equals<'a, T: FromArgs>(program: &str, arguments: &'a [String]) -> Vec<&'a str> {
+    let mut words = Vec::new();
+    for argument in arguments {
+        let wants_value = |flag| {
+            let outcome = T::from_args(&[program], &[&words[..], &[flag]].concat());
+            outcome.is_err_and(|exit| exit.output.starts_with("No value provided"))
+        };
+        match argument.split_once('=') {
+            Some((flag, value)) if flag.starts_with("--") && wants_value(flag) => words.extend([flag, value]),
+            _ => words.push(argument),
+        }
+    }
+    words
+}
+
 /// The program's flags, or `None` if they asked for help and that has been printed.
 pub fn read_flags<T: FromArgs>(program: &str) -> Result<Option<T>, Error> {
     let arguments: Result<Vec<_>, _> = env::args_os().skip(1).map(|argument| argument.into_string()).collect();
     let arguments = arguments.map_err(|argument| Error::new(format!("{} is not UTF-8", argument.display())))?;
-    match T::from_args(&[program], &arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+    match T::from_args(&[program], &split_at_equals::<T>(program, &arguments)) {
         Ok(flags) => Ok(Some(flags)),
         Err(EarlyExit { output, status: Ok(()) }) => print(&output).map(|()| None),
         Err(EarlyExit { output, .. }) => {

@@ -185,3 +185,12 @@ def test_absent_broker_is_named_without_the_password():
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         line = refusal(leveret("status", "--url", f"http://alice:sesame@{address}"))
     assert address in line and "refused" in line and "sesame" not in line
+
+
+def test_a_flag_takes_its_value_after_an_equals_sign(broker):
+    broker.admin("add", "vhost", "a", "--description=x=y")
+    broker.admin("add", "vhost", "b", "--description", "--url=text")
+    broker.admin("add", "vhost", "--description=", "--", "--url=c")
+    listed = {it["name"]: it["description"] for it in broker.list("vhosts", "--columns=name,description")}
+    assert listed == {"/": "Default virtual host", "a": "x=y", "b": "--url=text", "--url=c": ""}
+    assert "--no-password=false" in broker.attempt("add", "user", "--no-password=false").stderr
