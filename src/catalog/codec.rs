@@ -57,6 +57,7 @@ pub fn value(definition: &Definition) -> Vec<u8> {
             .put("description", &*it.description)
             .put_array("tags", it.tags.iter().map(|tag| Value::from(&**tag)))
             .put("x-queue-type", it.default_queue_type.map_or(Value::Void, |kind| kind.name().into()))
+            .put("protected", Value::Bool(it.is_protected_from_deletion))
             .put("max-connections", limit(it.max_connections))
             .put("max-queues", limit(it.max_queues)),
         Definition::User(it) => fields
@@ -126,6 +127,7 @@ pub fn decode(key: &[u8], value: &[u8], mut place: impl FnMut() -> u16) -> Optio
             description: string("description")?,
             tags: tags()?,
             default_queue_type: QueueType::asked(fields),
+            is_protected_from_deletion: flag("protected"),
             max_connections: number("max-connections"),
             max_queues: number("max-queues"),
             ..Vhost::default()

@@ -10,6 +10,8 @@ use crate::queue::{self, QueueId, QueueType};
 use crate::routing::Kind;
 
 pub const DELAYED_TYPE: &str = "x-delayed-message";
+/// RabbitMQ has it in the default vhost alone.
+const LOG_EXCHANGE: &str = "amq.rabbitmq.log";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Vhost {
@@ -17,6 +19,7 @@ pub struct Vhost {
     pub description: String,
     pub tags: Vec<String>,
     pub default_queue_type: Option<QueueType>,
+    pub is_protected_from_deletion: bool,
     pub max_connections: Option<u64>,
     pub max_queues: Option<u64>,
     pub connections: Usage,
@@ -113,7 +116,7 @@ impl Exchange {
         if self.holding.is_some() { DELAYED_TYPE } else { self.kind.name() }
     }
 
-    /// The exchanges that every vhost has.
+    /// The exchanges that a vhost starts with.
     pub(super) fn built_in(vhost: &Name) -> impl DoubleEndedIterator<Item = Self> {
         let exchanges = [
             ("", Kind::Direct),
@@ -121,14 +124,15 @@ impl Exchange {
             ("amq.fanout", Kind::Fanout),
             ("amq.headers", Kind::Headers),
             ("amq.match", Kind::Headers),
+            (LOG_EXCHANGE, Kind::Topic),
             ("amq.rabbitmq.trace", Kind::Topic),
             ("amq.topic", Kind::Topic),
         ];
-        exchanges.into_iter().map(|(name, kind)| Self {
+        exchanges.into_iter().filter(|(name, _)| *name != LOG_EXCHANGE || **vhost == *b"/").map(|(name, kind)| Self {
             vhost: vhost.clone(),
             name: name.into(),
             kind,
-            flags: Flags { durable: true, auto_delete: false, internal: name == "amq.rabbitmq.trace" },
+            flags: Flags { durable: true, auto_delete: false, internal: name.starts_with("amq.rabbitmq.") },
             arguments: OwnedTable::default(),
             holding: None,
         })

@@ -161,7 +161,14 @@ fn every_kind_of_definition_is_read_back_as_it_was_written_and_goes_with_its_vho
     let password = Password::new(Hashing::Sha512, [1; 4], b"secret");
     let definitions = [
         Definition::Vhost(
-            Vhost { description: "main".into(), tags: tags.clone(), max_queues: Some(9), ..vhost() }.into(),
+            Vhost {
+                description: "main".into(),
+                tags: tags.clone(),
+                max_queues: Some(9),
+                is_protected_from_deletion: true,
+                ..vhost()
+            }
+            .into(),
         ),
         Definition::User(User { name: "ann".into(), password, tags, max_channels: Some(0), ..User::default() }.into()),
         Definition::TopicPermission(Arc::new(TopicPermission {

@@ -1,5 +1,6 @@
 //! The fields of a JSON object from a client, read as loosely as RabbitMQ reads them.
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::error::{Error, Result};
@@ -21,14 +22,26 @@ pub fn required<T>(key: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::bad(format!("'{key}' is missing")))
 }
 
+/// No body at all is an empty object.
+pub fn parse_object<'a, T: Deserialize<'a> + Default>(body: &'a [u8]) -> Result<T> {
+    let body = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body).trim_ascii();
+    if body.is_empty() {
+        return Ok(T::default());
+    }
+    serde_json::from_slice(body).map_err(|error| Error::bad(format!("expected a JSON object: {error}")))
+}
+
 impl Input {
-    /// No body at all is an empty object.
     pub fn parse(body: &[u8]) -> Result<Self> {
-        let body = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body).trim_ascii();
-        if body.is_empty() {
-            return Ok(Self::default());
+        parse_object(body).map(Self)
+    }
+
+    /// Gives a field a value, if it is absent.
+    pub fn or(mut self, key: &str, default: impl Into<Value>) -> Self {
+        if self.get(key).is_none() {
+            self.0.insert(key.into(), default.into());
         }
-        serde_json::from_slice(body).map(Self).map_err(|error| Error::bad(format!("expected a JSON object: {error}")))
+        self
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
@@ -92,14 +105,5 @@ impl Input {
             }
             _ => value.as_array()?.iter().map(|word| word.as_str().map(Into::into)).collect(),
         })
-    }
-
-    /// Takes a list out, since it may be large.
-    pub fn take_list(&mut self, key: &str) -> Result<Vec<Value>> {
-        match self.0.remove(key) {
-            None | Some(Value::Null) => Ok(Vec::new()),
-            Some(Value::Array(values)) => Ok(values),
-            Some(other) => Err(expected(key, "a list", &other)),
-        }
     }
 }

@@ -19,7 +19,7 @@ def binding(source, destination):
         ({"exchanges": [{"name": "x" * 256, "type": "direct"}]}, "exchanges[0]"),
         ({"policies": [{"name": "p", "pattern": "", "definition": {"typo": 1}}]}, 'policies[0] "p"'),
         ({"policies": ["p"]}, "policies[0]"),
-        ({"users": [{"name": "u"}]}, 'users[0] "u"'),
+        ({"exchanges": [{"name": "x"}]}, 'exchanges[0] "x"'),
     ],
 )
 def test_a_bad_entry_is_named_and_nothing_changes(admin, vhost, bad, entry):
@@ -80,3 +80,19 @@ def test_the_queue_limit_of_a_file_takes_effect_last(admin, vhost):
 def test_an_export_replaces_bytes_that_are_not_utf8(admin, vhost):
     admin.put(vhost.path("queues") + "/caf%E9")
     assert names(admin.get(vhost.path("definitions"))["queues"]) == ["caf\ufffd"]
+
+
+def test_a_whole_brokers_file_goes_into_one_vhost_without_its_users_and_vhosts(admin, vhost, make_vhost, make_user):
+    user, other = make_user(create=False).name, make_vhost(create=False).name
+    document = {"users": [{"name": user}], "vhosts": [{"name": other}], "queues": [{"name": "q", "vhost": other}]}
+    admin.post(vhost.path("definitions"), document)
+    assert names(admin.get(vhost.path("queues"))) == ["q"]
+    assert admin.status("GET", path("users", user)) == admin.status("GET", path("vhosts", other)) == 404
+
+
+def test_the_default_vhost_has_a_log_exchange_to_bind_to(admin, vhost):
+    name = vhost.name
+    admin.post("definitions", {"queues": [{"name": name}], "bindings": [binding("amq.rabbitmq.log", name)]})
+    admin.delete(path("queues", "/", name))
+    has(admin.get(path("exchanges", "/", "amq.rabbitmq.log")), {"type": "topic", "internal": True, "durable": True})
+    assert admin.status("GET", vhost.path("exchanges", "amq.rabbitmq.log")) == 404

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Plan;
+use super::file::File;
 use super::read::{self, Limited};
 use super::write::{OPERATOR_POLICY, VHOST_LIMITS};
 use crate::amqp::Name;
@@ -61,16 +62,22 @@ impl<'a> Import<'a> {
     ];
 
     pub fn plan(json: &[u8], catalog: &'a Catalog, target: Option<&'a Name>) -> Result<Plan> {
-        let (mut file, mut plan) = (Input::parse(json)?, Plan::default());
-        if !Self::SECTIONS.iter().any(|(section, ..)| file.get(section).is_some()) {
+        let (file, mut plan) = (File::parse(json)?, Plan::default());
+        if !Self::SECTIONS.iter().any(|(section, ..)| file.has(section)) {
             return Err(Error::bad("this is not a definitions file: it has no list such as 'vhosts' or 'queues'"));
         }
         let mut import = Self { catalog, target, vhosts: BTreeMap::new(), limited: BTreeSet::new() };
         for (section, is_of_vhost, read) in Self::SECTIONS {
-            for (index, entry) in file.take_list(section)?.into_iter().enumerate() {
+            let entries = file.entries(section)?;
+            if let Some(vhost) = target.filter(|_| !is_of_vhost && !entries.is_empty()) {
+                tracing::warn!(?vhost, section, "an import into one vhost passes over a section of the whole broker");
+                continue;
+            }
+            for (index, entry) in entries.into_iter().enumerate() {
+                let entry = serde_json::from_str(entry.get())
+                    .map_err(|error| Error::bad(format!("{section}[{index}]: {error}")))?;
                 let label = label(section, index, &entry);
                 let definition = match entry {
-                    _ if target.is_some() && !is_of_vhost => Err(Error::bad("it cannot be imported into one vhost")),
                     Value::Object(entry) => read(&mut import, &Input(entry)),
                     _ => Err(Error::bad("expected an object")),
                 };

@@ -1,6 +1,7 @@
 //! Definitions as JSON: one at a time for the API's routes, and all at once in RabbitMQ's file format.
 
 mod export;
+mod file;
 mod import;
 pub(super) mod read;
 pub(super) mod write;
@@ -59,8 +60,10 @@ fn document(call: &Call) -> Result<&[u8]> {
     file.ok_or_else(|| Error::bad("the form has no part named 'file'"))
 }
 
-pub(super) async fn import(call: Call) -> Reply {
+pub(super) async fn import(mut call: Call) -> Reply {
     let Plan { commands, entries } = Import::plan(document(&call)?, &call.node.catalog(), call.optional("vhost"))?;
+    // The text may be as large as all that is made of it.
+    call.body = Vec::new();
     if let Err(refusal) = call.node.define(commands).await? {
         let status = Error::from(refusal.error.clone()).never_missing().status;
         return Err(Error::new(status, entries.explain(&refusal)));

@@ -55,6 +55,8 @@ pub fn vhost(name: Name, input: &Input, catalog: &Catalog) -> Result<Vhost> {
     for input in input.object("metadata")?.iter().chain([input]) {
         vhost.description = input.text("description")?.map_or(vhost.description, Into::into);
         vhost.tags = input.words("tags")?.unwrap_or(vhost.tags);
+        vhost.is_protected_from_deletion =
+            input.flag("protected_from_deletion")?.unwrap_or(vhost.is_protected_from_deletion);
         vhost.default_queue_type = match input.text("default_queue_type")?.or(input.text("defaultqueuetype")?) {
             None | Some("" | "undefined") => vhost.default_queue_type,
             Some("classic") => Some(QueueType::Classic),
@@ -70,6 +72,10 @@ pub fn vhost(name: Name, input: &Input, catalog: &Catalog) -> Result<Vhost> {
     Ok(vhost)
 }
 
+pub fn salted(hashing: Hashing, password: &[u8]) -> Result<Password> {
+    Ok(Password::new(hashing, getrandom::u32().map_err(Error::internal)?.to_be_bytes(), password))
+}
+
 fn password(input: &Input) -> Result<Option<Password>> {
     let hashing = input.text("hashing_algorithm")?.map_or(Ok(Hashing::Sha256), |name| {
         let known = [Hashing::Sha256, Hashing::Sha512].into_iter().find(|it| hashing_name(*it) == name);
@@ -79,10 +85,7 @@ fn password(input: &Input) -> Result<Option<Password>> {
     // Typed clients send the one that they do not mean as an empty string.
     match (password.filter(|it| !it.is_empty()), hash.unwrap_or_default()) {
         (None, "") if password.or(hash).is_none() => Ok(None),
-        (Some(password), "") => {
-            let salt = getrandom::u32().map_err(Error::internal)?.to_be_bytes();
-            Ok(Some(Password::new(hashing, salt, password.as_bytes())))
-        }
+        (Some(password), "") => salted(hashing, password.as_bytes()).map(Some),
         (None, hash) => {
             let salted_hash = BASE64.decode(hash).map_err(|_| Error::bad("'password_hash' is not base64"))?;
             Ok(Some(Password { hashing, salted_hash }))

@@ -34,6 +34,7 @@ pub fn vhost(vhost: &Vhost, out: &mut Fields<'_>) {
     let metadata = |out: &mut Fields<'_>| {
         out.put("description", &vhost.description).put("tags", &vhost.tags);
         out.put("default_queue_type", vhost.default_queue_type.unwrap_or_default().name());
+        out.put("protected_from_deletion", vhost.is_protected_from_deletion);
     };
     metadata(out.put("name", &vhost.name).nest("metadata", metadata));
 }
