@@ -49,12 +49,32 @@ fn compare(a: &Value, b: &Value) -> Ordering {
     }
 }
 
+/// RabbitMQ takes every other value as false, and its clients send all sorts.
+fn is_on(call: &Call, switch: &str) -> bool {
+    call.query.get(switch).is_some_and(|value| value == "true")
+}
+
 fn filter(call: &Call) -> Result<Option<Filter>> {
     let Some(name) = call.query.text("name")?.filter(|name| !name.is_empty()) else { return Ok(None) };
-    Ok(Some(match call.query.flag("use_regex")? {
-        Some(true) => Filter::Expression(Pattern::new(&format!("(?i){name}")).map_err(Error::bad)?),
-        _ => Filter::Text(name.to_lowercase()),
+    Ok(Some(if is_on(call, "use_regex") {
+        Filter::Expression(Pattern::new(&format!("(?i){name}")).map_err(Error::bad)?)
+    } else {
+        Filter::Text(name.to_lowercase())
     }))
+}
+
+/// The number and size of the page that is asked for, if one is.
+fn page(call: &Call, rows: usize) -> Result<Option<(usize, usize)>> {
+    let Some(page) = call.query.integer("page")? else { return Ok(None) };
+    let size = call.query.integer("page_size")?.unwrap_or(PAGE_SIZE);
+    if !(1..=PAGE_SIZE_MAX).contains(&size) {
+        return Err(Error::bad(format!("'page_size' must be from 1 to {PAGE_SIZE_MAX}, got {size}")));
+    }
+    let last = rows.div_ceil(size).max(1);
+    if !(1..=last).contains(&page) {
+        return Err(Error::bad(format!("'page' must be from 1 to {last}, got {page}")));
+    }
+    Ok(Some((page, size)))
 }
 
 impl<'a, T> Listing<'a, T> {
@@ -68,15 +88,8 @@ impl<'a, T> Listing<'a, T> {
             };
             rows.retain(|row| names(row).iter().any(matches));
         }
-        let size = call.query.integer("page_size")?.unwrap_or(PAGE_SIZE);
-        if !(1..=PAGE_SIZE_MAX).contains(&size) {
-            return Err(Error::bad(format!("'page_size' must be from 1 to {PAGE_SIZE_MAX}, got {size}")));
-        }
-        let (page, last) = (call.query.integer("page")?, rows.len().div_ceil(size).max(1));
-        if let Some(page) = page.filter(|page| !(1..=last).contains(page)) {
-            return Err(Error::bad(format!("'page' must be from 1 to {last}, got {page}")));
-        }
-        Ok(Self { call, total, filtered: rows.len(), rows, page: page.map(|page| (page, size)), is_arranged: false })
+        let page = page(call, rows.len())?;
+        Ok(Self { call, total, filtered: rows.len(), rows, page, is_arranged: false })
     }
 
     fn sort_field(&self) -> Option<&'a str> {
@@ -101,7 +114,7 @@ impl<'a, T> Listing<'a, T> {
             keyed.sort_by(|(a, _), (b, _)| compare(a, b));
             self.rows.extend(keyed.into_iter().map(|(_, row)| row));
         }
-        if self.call.query.flag("sort_reverse")? == Some(true) {
+        if is_on(self.call, "sort_reverse") {
             self.rows.reverse();
         }
         if let Some((number, size)) = self.page {

@@ -12,8 +12,8 @@ TABLE = (Path(__file__).parents[2] / "src/management/routes.rs").read_text().par
 ROUTES = re.findall(r'(GET|PUT|POST|DELETE) "([^"]+)" =>', TABLE)
 
 FOR_ADMINISTRATORS = re.compile(
-    r"\w+ (users|user-limits|permissions|topic-permissions|definitions|parameters|global-parameters)\b"
-    r"|GET vhosts/.*permissions|(PUT|DELETE) (vhosts|vhost-limits|operator-policies|cluster-name)"
+    r"\w+ (users|auth|permissions|topic-permissions|definitions|global-parameters)\b"
+    r"|GET vhosts/.*permissions|(PUT|POST|DELETE) (vhosts|vhost-limits|user-limits|parameters|operator-policies|cluster-name)"
 )
 TAGS = {"": set(), "management": set(), "policymaker": {"policies"}, "monitoring": {"node"}}
 
@@ -28,7 +28,7 @@ def body(route):
 def privilege(method, route):
     if FOR_ADMINISTRATORS.match(f"{method} {route}"):
         return "everything"
-    if route.startswith("policies") and method != "GET":
+    if route.startswith("parameters") or (route.startswith("policies") and method != "GET"):
         return "policies"
     return "node" if route.startswith(("nodes", "reactors")) else None
 

@@ -8,12 +8,13 @@ use crate::broker::channel::Channel;
 use crate::broker::meters::Traffic;
 use crate::broker::session::Session;
 use crate::broker::{Broker, ChannelId, ConnectionId, Peer};
-use crate::catalog::Destination;
+use crate::catalog::{Destination, Owner};
 use crate::collections::Key;
 use crate::time::Time;
 
 pub struct ConnectionReport {
     pub id: ConnectionId,
+    pub owner: Owner,
     pub reactor: u16,
     pub peer: Peer,
     pub name: String,
@@ -136,6 +137,7 @@ impl Broker {
         let link = &session.link;
         Some(Arc::new(ConnectionReport {
             id: link.id,
+            owner: link.owner(),
             reactor: self.core.post.reactor,
             peer: link.peer.clone(),
             name: link.name.clone(),

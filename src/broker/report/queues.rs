@@ -10,6 +10,7 @@ use crate::broker::host::Host;
 use crate::broker::meters::Traffic;
 use crate::broker::{Broker, ChannelId};
 use crate::collections::Key;
+use crate::message::Message;
 use crate::queue::{Entry, Place, Tally};
 use crate::time::Time;
 
@@ -67,6 +68,16 @@ pub struct QueueReport {
     pub traffic: Traffic,
     pub waits: Option<Histogram<u64>>,
     pub acks: Option<Histogram<u64>>,
+    /// The next ready message, if it is in memory.
+    pub head: Option<Message>,
+}
+
+const FRONT: Place = Place { seq: 0, level: u8::MAX };
+
+fn head(Host { queue, .. }: &Host) -> Option<Message> {
+    // Messages on disk may be ahead of the first in memory.
+    let is_head = |entry: &&Entry| queue.on_disk() == 0 || queue.oldest() == Some(entry.enqueued);
+    queue.peek_ready(FRONT).next().filter(is_head).map(|entry| entry.message.clone())
 }
 
 /// Which of a queue's messages.
@@ -88,7 +99,7 @@ pub enum Bookmark {
 impl Shelf {
     pub fn start(self) -> Bookmark {
         match self {
-            Self::Ready => Bookmark::Ready(Place { seq: 0, level: u8::MAX }),
+            Self::Ready => Bookmark::Ready(FRONT),
             Self::Unacked => Bookmark::Unacked((0, 0)),
             Self::Delayed => Bookmark::Delayed((Time(0), 0)),
         }
@@ -117,7 +128,7 @@ impl Broker {
                 let (waits, acks) = (host.site.waits.snapshot(), host.site.acks.snapshot());
                 spent += waits.iter().chain(&acks).count() * HISTOGRAM_COST;
                 let depth = Depth::of(host, self.core.now);
-                items.push((*number, QueueReport { depth, traffic: host.site.traffic, waits, acks }));
+                items.push((*number, QueueReport { depth, traffic: host.site.traffic, waits, acks, head: head(host) }));
             }
         }
         Slice { items, next: None }

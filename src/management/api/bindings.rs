@@ -18,11 +18,16 @@ use crate::management::listing::Listing;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
+/// RabbitMQ encodes a routing key as a form would, and takes it back either way.
+fn plus_for_space(encoded: &str) -> String {
+    encoded.replace("%20", "+")
+}
+
 fn properties_key(binding: &Binding) -> String {
-    let key = percent_encode(&binding.key, ESCAPED);
+    let key = plus_for_space(&percent_encode(&binding.key, ESCAPED).to_string());
     match binding.arguments.view().bytes() {
         [] if binding.key.is_empty() => "~".into(),
-        [] => key.to_string(),
+        [] => key,
         arguments => format!("{key}~{:016x}", xxhash_rust::xxh3::xxh3_64(arguments)),
     }
 }
@@ -80,15 +85,20 @@ fn ends(call: &Call) -> Result<Binding> {
     Ok(Binding { vhost, source, to_exchange, destination, key, arguments: OwnedTable::default() })
 }
 
-fn parallel<'a>(ends: &Binding, catalog: &'a Catalog) -> impl Iterator<Item = &'a Arc<Binding>> {
-    catalog.exchange_named(&ends.vhost, &ends.source).into_iter().flat_map(|source| source.outgoing.parallel(ends))
+fn parallel(ends: &Binding, catalog: &Catalog) -> Vec<Arc<Binding>> {
+    if ends.source.is_empty() && !ends.to_exchange && catalog.queue_named(&ends.vhost, &ends.destination).is_some() {
+        return vec![implicit(&ends.vhost, &ends.destination)];
+    }
+    let source = catalog.exchange_named(&ends.vhost, &ends.source);
+    source.into_iter().flat_map(|source| source.outgoing.parallel(ends)).cloned().collect()
 }
 
 /// Some tools give the bare routing key for the properties key.
 fn find(call: &Call) -> Result<Arc<Binding>> {
     let (ends, key, catalog) = (ends(call)?, call.part("key"), call.node.catalog());
-    let by_properties = parallel(&ends, &catalog).find(|it| properties_key(it).as_bytes() == &*key);
-    let by_key = || parallel(&ends, &catalog).find(|it| it.key == key && it.arguments.view().is_empty());
+    let (bindings, wanted) = (parallel(&ends, &catalog), plus_for_space(&key.to_string()));
+    let by_properties = bindings.iter().find(|it| properties_key(it) == wanted);
+    let by_key = || bindings.iter().find(|it| it.key == key && it.arguments.view().is_empty());
     let missing = || Error::missing(format!("binding '{key}' from '{}' to '{}'", ends.source, ends.destination));
     by_properties.or_else(by_key).cloned().ok_or_else(missing)
 }
@@ -102,7 +112,7 @@ fn check(call: &Call, binding: &Binding) -> Result<()> {
 }
 
 pub async fn between(call: Call) -> Reply {
-    let mut bindings: Vec<_> = parallel(&ends(&call)?, &call.node.catalog()).cloned().collect();
+    let mut bindings = parallel(&ends(&call)?, &call.node.catalog());
     bindings.sort_unstable();
     reply(&call, bindings.into_iter())
 }

@@ -83,7 +83,8 @@ pub fn reserved(noun: &str, name: &[u8]) -> Error {
 }
 
 pub async fn declare(call: Call) -> Reply {
-    let exchange = read::exchange(&call.part("vhost"), &call.exchange("exchange"), &call.input()?)?;
+    let input = call.input()?.or("durable", false).or("type", "direct");
+    let exchange = read::exchange(&call.part("vhost"), &call.exchange("exchange"), &input)?;
     call.guarded(|guard| guard.declare_exchange(&exchange))?;
     if exchange.name.is_empty() || (exchange.name.starts_with(b"amq.") && find(&call, &call.node.catalog()).is_err()) {
         return Err(reserved("exchange", &call.part("exchange")));

@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
+use super::nodes;
 use crate::amqp::text;
 use crate::management::call::Call;
 use crate::management::error::{Error, Reply, Result};
@@ -31,6 +32,16 @@ fn number(call: &Call, part: &str) -> Result<u16> {
 pub async fn responsive(call: Call) -> Reply {
     let answers = tokio::time::timeout(PATIENCE, call.node.reactors.visit_all(|_| ())).await;
     verdict((!matches!(answers, Ok(Ok(_)))).then(|| "a reactor does not answer".into()), json!({}))
+}
+
+pub async fn named_node(call: Call) -> Reply {
+    nodes::check_name(&call)?;
+    responsive(call).await
+}
+
+/// The definitions are loaded before anything listens, so only their having a vhost is in question.
+pub async fn has_definitions(call: Call) -> Reply {
+    verdict(call.node.catalog().vhost_keys.is_empty().then(|| "there are no vhosts".into()), json!({}))
 }
 
 pub async fn alarms(call: Call) -> Reply {
@@ -58,8 +69,10 @@ pub async fn port(call: Call) -> Reply {
 }
 
 pub async fn protocols(call: Call) -> Reply {
-    let (wanted, served) =
-        (call.part("protocols").to_string(), call.node.listeners.iter().map(|(it, _)| *it).collect::<Vec<_>>());
+    let (wanted, served) = (
+        call.part("protocols").to_string().to_lowercase(),
+        call.node.listeners.iter().map(|(it, _)| *it).collect::<Vec<_>>(),
+    );
     let wanted = wanted.split(',').map(|protocol| match protocol {
         "amqp091" | "amqp0-9-1" | "amqp0.9.1" => "amqp",
         "amqps" => "amqp/ssl",

@@ -8,6 +8,7 @@ use crate::management::definitions::write;
 use crate::management::error::{Reply, Result};
 use crate::management::input::required;
 use crate::management::listing::Listing;
+use crate::management::login::Role;
 
 fn reply<'a, T: Limited + Clone + 'a>(
     call: &Call,
@@ -24,8 +25,13 @@ pub async fn of_vhosts(call: Call) -> Reply {
     reply(&call, "vhost", call.vhosts(&catalog).into_iter().map(|(_, it)| (&it.definition.name, &*it.definition)))
 }
 
+/// A user without the monitoring tag sees only their own, since even the names of the others are not theirs to know.
 pub async fn of_users(call: Call) -> Reply {
+    if call.optional("user").is_some_and(|name| *name != call.user.name) {
+        Role::Monitoring.check(&call.user)?;
+    }
     let only = call.optional("user").map(|_| call.named_user()).transpose()?;
+    let only = only.or_else(|| (!call.is(Role::Monitoring)).then(|| call.user.clone()));
     let catalog = call.node.catalog();
     let users = catalog.users.values().filter(|user| only.as_ref().is_none_or(|only| only.name == user.name));
     reply(&call, "user", users.map(|user| (&user.name, &**user)))

@@ -152,7 +152,8 @@ pub async fn publish(call: Call) -> Reply {
     let body = match input.text("payload_encoding")? {
         None | Some("string") => payload.into(),
         Some("base64") => {
-            BASE64.decode(payload).map_err(|error| Error::bad(format!("'payload' is not base64: {error}")))?
+            let unwrapped: String = payload.split_ascii_whitespace().collect();
+            BASE64.decode(unwrapped).map_err(|error| Error::bad(format!("'payload' is not base64: {error}")))?
         }
         Some(other) => return Err(Error::bad(format!("'payload_encoding' must be string or base64, got '{other}'"))),
     };

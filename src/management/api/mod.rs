@@ -4,6 +4,7 @@ pub mod bindings;
 pub mod channels;
 pub mod connections;
 pub mod consumers;
+pub mod deprecated;
 pub mod drops;
 pub mod exchanges;
 pub mod explain;

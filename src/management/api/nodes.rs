@@ -25,7 +25,7 @@ fn write(node: &Node, out: &mut Fields<'_>) {
     out.put("mem_alarm", gauges.memory_alarm.load(Relaxed)).put("disk_free_alarm", gauges.disk_alarm.load(Relaxed));
 }
 
-fn check_name(call: &Call) -> Result<()> {
+pub fn check_name(call: &Call) -> Result<()> {
     let name = call.part("node");
     (*name == *NODE.as_bytes()).then_some(()).ok_or_else(|| Error::missing(format!("node '{name}'")))
 }

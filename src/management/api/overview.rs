@@ -65,6 +65,10 @@ pub async fn show(call: Call) -> Reply {
     })
 }
 
+pub async fn version(_: Call) -> Reply {
+    ok(RABBITMQ_VERSION)
+}
+
 pub async fn cluster_name(call: Call) -> Reply {
     ok(json!({"name": call.node.cluster_name()}))
 }

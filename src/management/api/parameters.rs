@@ -9,14 +9,22 @@ use crate::management::definitions::{read, write};
 use crate::management::error::{Error, Reply, Result, done};
 use crate::management::input::required;
 use crate::management::listing::Listing;
+use crate::management::login::Role;
 
 fn global(call: &Call) -> Vec<Parameter> {
     write::stored_parameters(&Name::default(), &call.node.catalog()).collect()
 }
 
+/// Whether it only shows something that has routes of its own.
+fn is_view(parameter: &Parameter) -> bool {
+    [write::VHOST_LIMITS, write::OPERATOR_POLICY].iter().any(|it| *parameter.component == *it.as_bytes())
+}
+
+/// The stored ones are for administrators, since those of shovels and federation hold passwords.
 fn of_vhosts(call: &Call) -> Vec<Parameter> {
     let catalog = call.node.catalog();
     let all = call.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| write::parameters(vhost, &catalog));
+    let all = all.filter(|it| is_view(it) || call.is(Role::Administrator));
     all.filter(|it| call.optional("component").is_none_or(|component| *component == it.component)).collect()
 }
 
@@ -54,7 +62,7 @@ pub async fn set_cluster_name(call: Call) -> Reply {
 
 pub async fn delete(call: Call) -> Reply {
     let parameter = find(&call)?;
-    if [write::VHOST_LIMITS, write::OPERATOR_POLICY].map(Name::from).contains(&parameter.component) {
+    if is_view(&parameter) {
         return Err(Error::bad("delete it under /api/vhost-limits or /api/operator-policies"));
     }
     call.delete(Definition::Parameter(parameter.into())).await

@@ -2,11 +2,16 @@
 
 use std::sync::Arc;
 
-use crate::catalog::{Command, Definition, User};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::json;
+
+use crate::catalog::{Command, Definition, Hashing, User};
 use crate::management::call::Call;
 use crate::management::definitions::{read, write};
-use crate::management::error::{Error, Reply};
+use crate::management::error::{Error, Reply, done, ok};
 use crate::management::input::required;
+use crate::management::json::short;
 use crate::management::listing::Listing;
 
 fn reply(call: &Call, users: Vec<Arc<User>>) -> Reply {
@@ -32,11 +37,24 @@ pub async fn show(call: Call) -> Reply {
 pub async fn put(call: Call) -> Reply {
     let input = call.input()?;
     required("tags", input.get("tags"))?;
-    if call.named_user().is_err() && input.get("password").or(input.get("password_hash")).is_none() {
+    let is_new = call.named_user().is_err();
+    if is_new && input.get("password").or(input.get("password_hash")).is_none() {
         return Err(Error::bad("a new user needs 'password' or 'password_hash'; an empty hash means no password"));
     }
     let user = read::user(call.part("user"), &input, &call.node.catalog())?;
-    call.put(Definition::User(user.into())).await
+    let mut commands = vec![Command::Put(Definition::User(user.into()))];
+    let by_vhost = input.object("permissions")?.unwrap_or_default();
+    for vhost in by_vhost.0.keys() {
+        let patterns = required(vhost, by_vhost.object(vhost)?)?;
+        let permission = read::permission(short("a vhost's name", vhost.as_bytes())?, call.part("user"), &patterns)?;
+        commands.push(Command::Put(Definition::Permission(permission.into())));
+    }
+    let reply = call.run(commands).await.map_err(Error::never_missing)?;
+    if is_new { Ok(reply) } else { done() }
+}
+
+pub async fn hash_password(call: Call) -> Reply {
+    ok(json!({"ok": BASE64.encode(read::salted(Hashing::default(), &call.part("password"))?.salted_hash)}))
 }
 
 pub async fn delete(call: Call) -> Reply {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use serde_json::json;
 
 use crate::broker::report::Totals;
@@ -65,5 +66,14 @@ pub async fn put(call: Call) -> Reply {
 
 pub async fn delete(call: Call) -> Reply {
     let vhost = call.vhost(&call.node.catalog())?.1.definition.clone();
+    if vhost.is_protected_from_deletion {
+        let reason = format!("vhost '{}' is protected from deletion", vhost.name);
+        return Err(Error::new(StatusCode::PRECONDITION_FAILED, reason));
+    }
     call.delete(Definition::Vhost(vhost)).await
+}
+
+pub async fn protect<const IS_PROTECTED: bool>(call: Call) -> Reply {
+    let current = Vhost::clone(&call.vhost(&call.node.catalog())?.1.definition);
+    call.put(Definition::Vhost(Vhost { is_protected_from_deletion: IS_PROTECTED, ..current }.into())).await
 }

@@ -2,16 +2,18 @@
 
 mod settings;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{consumers, exchanges};
+use super::{connections, consumers, exchanges};
 use crate::broker::Request;
-use crate::broker::report::Depth;
+use crate::broker::report::{ConnectionReport, Depth, Detail, Sighting};
 use crate::catalog::{Catalog, Definition, Destination, NODE, Queue, Right};
 use crate::management::call::Call;
 use crate::management::definitions::{read, write};
 use crate::management::error::{Reply, Result, done};
 use crate::management::fields::Fields;
+use crate::management::json::from_table;
 use crate::management::latency::{self, Summary};
 use crate::management::listing::Listing;
 use crate::management::rates::{Activity, Subject};
@@ -20,6 +22,7 @@ struct Row {
     place: Destination,
     definition: Arc<Queue>,
     figures: Option<Box<Figures>>,
+    owner: Option<Arc<ConnectionReport>>,
 }
 
 struct Figures {
@@ -27,6 +30,7 @@ struct Figures {
     activity: Activity,
     wait: Option<Summary>,
     ack: Option<Summary>,
+    head_timestamp: Option<u64>,
 }
 
 impl Figures {
@@ -37,6 +41,7 @@ impl Figures {
         out.put("consumers", depth.consumers).put("memory", depth.memory).put("messages_delayed", depth.delayed.count);
         out.put("message_bytes", depth.all().body_bytes).put("message_bytes_ready", depth.ready.body_bytes);
         out.put("message_bytes_unacknowledged", depth.unacked.body_bytes);
+        out.put("head_message_timestamp", self.head_timestamp);
         out.nest("latency", |out| {
             out.put("wait", &self.wait).put("ack", &self.ack).put("oldest_age", depth.oldest_age.map(latency::micros));
         });
@@ -47,6 +52,14 @@ impl Row {
     fn write(&self, catalog: &Catalog, out: &mut Fields<'_>) {
         let queue = &self.definition;
         write::queue(queue, out);
+        out.with("arguments", || {
+            let mut arguments = from_table(queue.arguments.view());
+            arguments.insert("x-queue-type".into(), queue.kind.name().into());
+            arguments
+        });
+        if let Some(owner) = &self.owner {
+            out.nest("owner_pid_details", |out| connections::write_peer(owner, out.put("name", &owner.name)));
+        }
         out.put("type", queue.kind.name()).put("exclusive", queue.owner.is_some());
         out.put("node", NODE).put("reactor", queue.reactor).put("state", "running");
         if let Some(vhost) = catalog.vhost_named(&queue.vhost) {
@@ -71,9 +84,27 @@ async fn measure(
             activity: Activity::observe(&mut node.rates(), subject, node.clock.now(), &report.depth, &report.traffic),
             wait: report.waits.as_ref().and_then(summarise),
             ack: report.acks.as_ref().and_then(summarise),
+            head_timestamp: report.head.and_then(|head| head.envelope().decode().timestamp),
         }));
     });
-    measuring.await
+    measuring.await?;
+    find_owners(call, rows).await
+}
+
+/// The connections of exclusive queues, as far as the user may see them.
+async fn find_owners(call: &Call, rows: &mut [Row]) -> Result<()> {
+    if rows.iter().all(|row| row.definition.owner.is_none()) {
+        return Ok(());
+    }
+    let pick = |sighting| match sighting {
+        Sighting::Connection(it) if connections::is_visible(call, &it) => Some((it.owner, it)),
+        _ => None,
+    };
+    let owners = BTreeMap::from_iter(call.node.reactors.survey(Detail::Connections, pick).await?);
+    for row in rows {
+        row.owner = row.definition.owner.and_then(|owner| owners.get(&owner).cloned());
+    }
+    Ok(())
 }
 
 /// The queue in the path.
@@ -98,7 +129,12 @@ pub async fn list(call: Call) -> Reply {
         let catalog = call.node.catalog();
         let places = call.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.queues.values().copied());
         let row = |place: Destination| {
-            Some(Row { place, definition: catalog.queues.get(place.key)?.definition.clone(), figures: None })
+            Some(Row {
+                place,
+                definition: catalog.queues.get(place.key)?.definition.clone(),
+                figures: None,
+                owner: None,
+            })
         };
         Listing::new(&call, places.filter_map(row).collect(), |row| [&row.definition.name])?
     };
@@ -110,7 +146,7 @@ pub async fn list(call: Call) -> Reply {
 
 pub async fn show(call: Call) -> Reply {
     let (place, definition) = find(&call)?;
-    let mut rows = [Row { place, definition, figures: None }];
+    let mut rows = [Row { place, definition, figures: None, owner: None }];
     measure(&call, &mut rows, latency::distribution).await?;
     let [row] = rows;
     let has_consumers = row.figures.as_ref().is_some_and(|figures| figures.depth.consumers > 0);
@@ -127,7 +163,8 @@ pub async fn show(call: Call) -> Reply {
 }
 
 pub async fn declare(call: Call) -> Reply {
-    let queue = read::queue(&call.vhost(&call.node.catalog())?.1.definition, call.part("queue"), &call.input()?)?;
+    let input = call.input()?.or("durable", false);
+    let queue = read::queue(&call.vhost(&call.node.catalog())?.1.definition, call.part("queue"), &input)?;
     call.guarded(|guard| guard.declare_queue(&queue))?;
     if find(&call).is_err() {
         if queue.name.starts_with(b"amq.") {

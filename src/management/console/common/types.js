@@ -177,6 +177,7 @@
  * @property {string} description
  * @property {string[]} tags
  * @property {string} default_queue_type
+ * @property {boolean} protected_from_deletion
  * @property {number} [messages_ready]
  * @property {number} [messages_unacknowledged]
  * @property {MessageStats} [message_stats]

@@ -74,6 +74,7 @@ export function vhostPage(page, name) {
           ["Description", vhost.description],
           ["Tags", tagBadges(vhost)],
           ["Default queue type", queueType(vhost)],
+          ["Deletion", vhost.protected_from_deletion && "protected"],
         ]),
         button("Edit", () => saveVhost(vhost), "small"),
       ),
