@@ -50,17 +50,21 @@ impl Post {
 
     #[inline(always)]
     pub fn send(&mut self, reactor: u16, mail: Mail) {
-        if reactor == self.reactor { self.local.push_back(mail) } else { self.send_away(reactor, mail) }
+        // With one push, the mail is built in its slot. A copy from the stack would stall on the stores just made.
+        let line = if reactor == self.reactor { Some(&mut self.local) } else { self.line_to(reactor) };
+        if let Some(line) = line {
+            line.push_back(mail);
+        }
     }
 
-    fn send_away(&mut self, reactor: u16, mail: Mail) {
-        // A made-up reply address can name a reactor that does not exist.
-        let Some(outbox) = self.outboxes.get_mut(usize::from(reactor)) else { return };
+    /// A made-up reply address can name a reactor that does not exist.
+    fn line_to(&mut self, reactor: u16) -> Option<&mut VecDeque<Mail>> {
+        let outbox = self.outboxes.get_mut(usize::from(reactor))?;
         if outbox.version != self.version {
             outbox.version = self.version;
             outbox.mail.push_back(Mail::Version(self.version));
         }
-        outbox.mail.push_back(mail);
+        Some(&mut outbox.mail)
     }
 
     pub fn broadcast(&mut self, mail: impl Fn() -> Mail) {

@@ -91,7 +91,7 @@ impl Scratch {
             return Err(too_large(body_size));
         }
         more_keys.clear();
-        let has_bcc = headers.map_or(Ok(false), |headers| read_keys(headers, more_keys))?;
+        let has_bcc = if let Some(headers) = headers { read_keys(headers, more_keys)? } else { false };
         let envelope =
             if has_bcc || reply_to.is_some() { self.readdress(envelope, reply_to, more_keys) } else { envelope };
         Ok(Draft::new(envelope, body_size as usize))

@@ -16,7 +16,7 @@ pub struct Effects<'a> {
 }
 
 impl Effects<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn count_delivery(&mut self, event: Event, delivery: &Delivery, waited: Duration) {
         self.site.traffic.add(event, 1);
         self.site.traffic.add(Event::Redelivered, delivery.redelivered.into());
@@ -43,7 +43,7 @@ impl Effects<'_> {
 }
 
 impl Outlet<Recipient> for Effects<'_> {
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, to: Recipient, delivery: Delivery, waited: Duration) {
         self.count_delivery(
             if delivery.number == 0 { Event::DeliveredNoAck } else { Event::Delivered },
