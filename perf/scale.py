@@ -13,7 +13,7 @@ import rig
 from rig import MIB, Failure
 
 # Ten times the size may cost this many times as much for each item, and still count as linear.
-GROWTH_MAX = 2.5
+GROWTH_MAX = 2
 # Below these, a run at the usual size is mostly noise.
 SECONDS_MIN, BYTES_MIN = 0.05, MIB
 BOUND_QUEUES = 100

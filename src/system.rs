@@ -1,6 +1,7 @@
 //! The clock, cores and descriptor limit of the operating system.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::time::Time;
@@ -36,8 +37,35 @@ pub fn raise_descriptor_limit() -> u64 {
     rlimit::increase_nofile_limit(u64::MAX).unwrap_or(0)
 }
 
-pub fn descriptor_limit() -> u64 {
-    rlimit::Resource::NOFILE.get_soft().unwrap_or(u64::MAX)
+/// The limit on open files, of which some are kept from clients so that the store can open its own.
+#[derive(Clone, Copy)]
+pub struct Descriptors {
+    pub limit: u64,
+}
+
+impl Descriptors {
+    pub fn current() -> Self {
+        Self { limit: rlimit::Resource::NOFILE.get_soft().unwrap_or(u64::MAX) }
+    }
+
+    fn spared(self) -> u64 {
+        (self.limit / 16).clamp(16, 256)
+    }
+
+    /// With this many open, AMQP clients are refused.
+    pub fn for_clients(self) -> u64 {
+        self.limit.saturating_sub(self.spared())
+    }
+
+    /// A new descriptor is the lowest that is free, so all below this socket's are in use.
+    pub fn has_room_for(self, socket: &impl AsRawFd) -> bool {
+        (socket.as_raw_fd() as u64) < self.for_clients()
+    }
+
+    /// Half of the spared ones serve HTTP, and tell AMQP clients why they are refused.
+    pub fn can_answer(self, socket: &impl AsRawFd) -> bool {
+        (socket.as_raw_fd() as u64) < self.limit.saturating_sub(self.spared() / 2)
+    }
 }
 
 /// The cores that this thread may run on.

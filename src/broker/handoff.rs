@@ -19,7 +19,7 @@ use crate::store::Op;
 /// publishes waiting, a message that has died this often in a row is dropped rather than multiplied again.
 const STORM: usize = 10_000;
 const STORM_GENERATION: usize = 3;
-/// While this much is on its way, queues that make dead letters read no more from their disk.
+/// While this much is on its way, no more is read from disk to become dead letters.
 const WEIGHT_MAX: usize = 16 << 20;
 
 /// Why an entry leaves its queue for others.
@@ -59,6 +59,7 @@ struct Handoff {
     weight: usize,
     receipts_due: usize,
     refused: bool,
+    has_met_full_queue: bool,
     unstored: bool,
 }
 
@@ -79,7 +80,7 @@ impl Handoffs {
 }
 
 impl Core {
-    /// Reads a page that may turn into dead letters, once the earlier ones have arrived. Their queues may be on a slower
+    /// Reads a page that will turn into dead letters, once the earlier ones have arrived. Their queues may be on a slower
     /// reactor, and a whole backlog would otherwise pile up in between.
     pub fn load_for_departure(&mut self, load: Op) {
         if self.handoffs.weight > WEIGHT_MAX { self.handoffs.held_back.push(load) } else { self.journal.log(load) }
@@ -198,8 +199,14 @@ impl Core {
         traits.persistent |= matches!(&source, Source::Queue { departure, .. } if departure.entry.durable);
         let targets = mem::take(&mut self.handoffs.targets);
         let (weight, receipts_due) = (message.weight(), targets.len());
-        let handoff =
-            self.handoffs.open.insert(Handoff { source, weight, receipts_due, refused: false, unstored: false });
+        let handoff = self.handoffs.open.insert(Handoff {
+            source,
+            weight,
+            receipts_due,
+            refused: false,
+            has_met_full_queue: false,
+            unstored: false,
+        });
         self.handoffs.weight += weight;
         for &Destination { key: queue, reactor } in &targets {
             let origin = Origin::Handoff { reactor: self.post.reactor, handoff, queue };
@@ -213,6 +220,7 @@ impl Core {
         let handoff = self.handoffs.open.get_mut(key)?;
         handoff.receipts_due -= 1;
         handoff.refused |= matches!(receipt, Receipt::Refused | Receipt::Declined);
+        handoff.has_met_full_queue |= receipt == Receipt::Refused;
         handoff.unstored |= receipt == Receipt::Unstored;
         let is_unfinished = handoff.receipts_due > 0 || handoff.refused || handoff.unstored;
         if let Source::Queue { departure, must_arrive } = &mut handoff.source
@@ -223,7 +231,7 @@ impl Core {
         if handoff.receipts_due > 0 {
             return None;
         }
-        let Handoff { source, weight, refused, unstored, .. } = self.handoffs.open.remove(key)?;
+        let Handoff { source, weight, refused, has_met_full_queue, unstored, .. } = self.handoffs.open.remove(key)?;
         self.handoffs.weight -= weight;
         if self.handoffs.weight <= WEIGHT_MAX / 2 {
             self.handoffs.held_back.drain(..).for_each(|load| self.journal.log(load));
@@ -235,7 +243,7 @@ impl Core {
                 return Some((departure.queue, Passage::Stranded(departure)));
             }
             Source::Queue { departure, .. } => {
-                if refused {
+                if has_met_full_queue {
                     self.note_loss(&departure, "refused");
                 }
                 let passage = self.conclude(&departure, true);

@@ -37,6 +37,7 @@ pub use self::mail::{Answer, Asker, ChannelId, ConnectionId, Keeper, Mail, News,
 pub use self::migration::Emigrant;
 use self::migration::{Migration, Step};
 use self::replica::Replica;
+pub use self::rewrite::keys_of;
 pub use self::session::Fate;
 use self::session::Session;
 use self::stopping::Stopping;

@@ -44,6 +44,15 @@ fn keys_in<'a>(headers: Table<'a>, name: &str) -> impl Iterator<Item = &'a [u8]>
     keys.iter().filter_map(Value::as_str).filter(|key| key.len() <= 255)
 }
 
+/// The keys that a message is published with, beside its routing key.
+pub fn keys_of(properties: Properties<'_>) -> impl Iterator<Item = &[u8]> {
+    blind_and_open_keys(properties.headers.unwrap_or_default())
+}
+
+fn blind_and_open_keys(headers: Table<'_>) -> impl Iterator<Item = &[u8]> {
+    keys_in(headers, "BCC").chain(keys_in(headers, "CC"))
+}
+
 /// Sets `more_keys` to the keys that a stored message is routed with, beside its routing key.
 pub fn more_keys(envelope: Envelope<'_>, more_keys: &mut Vec<u8>) {
     envelope.read_notes().blind_keys.clone_into(more_keys);
@@ -61,7 +70,7 @@ fn read_keys(headers: Table<'_>, more_keys: &mut Vec<u8>) -> Result<bool, Except
         }
     }
     if has_keys {
-        let mut keys = keys_in(headers, "BCC").chain(keys_in(headers, "CC"));
+        let mut keys = blind_and_open_keys(headers);
         keys.by_ref().take(MORE_KEYS_MAX).for_each(|key| more_keys.put_short_str(key));
         if keys.next().is_some() {
             let reason = format!("invalid message: headers 'CC' and 'BCC' may have {MORE_KEYS_MAX} keys together");

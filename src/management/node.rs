@@ -16,7 +16,7 @@ use super::rates::{Rated, Rates, Subject};
 use super::reactors::Reactors;
 use crate::amqp::Name;
 use crate::catalog::{Catalog, Change, Command, NODE, Outcome};
-use crate::system::{self, Clock};
+use crate::system::{Clock, Descriptors};
 use crate::time::Time;
 
 /// The release of RabbitMQ whose API this matches.
@@ -156,5 +156,5 @@ pub fn descriptors() -> (u64, u64) {
     // Linux gives the count as the directory's size, which spares listing every connection.
     let count = std::fs::metadata("/proc/self/fd").map(|it| it.len()).ok().filter(|count| *count > 0);
     let count = count.unwrap_or_else(|| std::fs::read_dir("/dev/fd").map_or(0, |files| files.count() as u64));
-    (count, system::descriptor_limit())
+    (count, Descriptors::current().limit)
 }

@@ -17,6 +17,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Endpoint;
 use super::seats::{Activity, Seats, Watched};
+use crate::system::Descriptors;
 
 /// How long a connection may take over its next request's headers.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -68,6 +69,9 @@ impl Doorway {
                 tokio::time::sleep(REST).await;
                 continue;
             };
+            if !Descriptors::current().can_answer(&stream) {
+                continue;
+            }
             let _ = stream.set_nodelay(true);
             let (client, activity) = (Client { remote, port, is_encrypted: self.tls.is_some() }, Activity::start());
             let stream = Watched::new(stream, activity.clone(), WRITE_PATIENCE);

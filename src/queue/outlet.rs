@@ -55,6 +55,7 @@ pub trait Outlet<A> {
     fn returned(&mut self, entry: &Entry);
     fn remove(&mut self, seq: u64);
     fn spill(&mut self, entries: Vec<Entry>);
-    fn load(&mut self, first_seq: u64);
+    /// `is_dying` says that the page is wanted in order to expire or drop its first message.
+    fn load(&mut self, first_seq: u64, is_dying: bool);
     fn drop_page(&mut self, first_seq: u64);
 }

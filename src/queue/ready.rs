@@ -155,10 +155,10 @@ impl Ready {
     }
 
     /// Asks for a page, unless one is on its way.
-    pub fn load<A>(&mut self, page: Place, out: &mut impl Outlet<A>) {
+    pub fn load<A>(&mut self, page: Place, is_dying: bool, out: &mut impl Outlet<A>) {
         if self.loading.is_none() {
             self.loading = Some(page);
-            out.load(page.seq);
+            out.load(page.seq, is_dying);
         }
     }
 
@@ -172,7 +172,7 @@ impl Ready {
         let near = bytes_ahead < READ_AHEAD as u64 || lane.fresh_weight < READ_AHEAD;
         if near && lane.loose_weight < READ_AHEAD && page.body_bytes < READ_AHEAD as u64 {
             let place = Place { seq: page.first_seq, level };
-            self.load(place, out);
+            self.load(place, false, out);
         }
     }
 

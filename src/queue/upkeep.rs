@@ -110,24 +110,32 @@ impl<A: Copy> Queue<A> {
     /// False if the message is on disk, and its page cannot be asked for now.
     fn kill(&mut self, front: Front, death: Death, out: &mut impl Outlet<A>) -> bool {
         if front.on_disk {
-            return self.ready.may_read_to_kill().then(|| self.ready.load(front.place, out)).is_some();
+            return self.ready.may_read_to_kill().then(|| self.ready.load(front.place, true, out)).is_some();
         }
         self.ready.remove(front.place).map(|entry| out.dead(entry, death)).is_some()
+    }
+
+    #[inline]
+    fn next_front(&self) -> Option<Front> {
+        let mut fronts = self.ready.fronts();
+        let highest = fronts.next()?;
+        Some(if self.streak >= HIGH_PRIORITY_STREAK { fronts.next().unwrap_or(highest) } else { highest })
+    }
+
+    pub fn is_next_on_disk(&self) -> bool {
+        self.next_front().is_some_and(|front| front.on_disk)
     }
 
     /// The message to deliver next, if it is in memory and nothing must happen to it first.
     #[inline]
     pub(super) fn deliverable(&mut self, now: Time, out: &mut impl Outlet<A>) -> Option<Front> {
-        let front = {
-            let mut fronts = self.ready.fronts();
-            let highest = fronts.next()?;
-            if self.streak >= HIGH_PRIORITY_STREAK { fronts.next().unwrap_or(highest) } else { highest }
-        };
+        let front = self.next_front()?;
+        let is_dying = front.deadline <= now || self.is_overfull();
         if front.on_disk {
-            self.ready.load(front.place, out);
+            self.ready.load(front.place, is_dying, out);
             return None;
         }
-        (front.deadline > now && !self.is_overfull()).then_some(front)
+        (!is_dying).then_some(front)
     }
 
     #[inline]

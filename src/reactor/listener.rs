@@ -2,7 +2,6 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use std::time::Duration;
 use mio::net::{TcpListener, TcpStream};
 
 use super::tls::Acceptor;
-use crate::system;
+use crate::system::Descriptors;
 use crate::time::Time;
 
 /// As many waiting clients as the system allows. One that finds no room tries again only a second later.
@@ -18,9 +17,6 @@ const BACKLOG: i32 = 65_535;
 /// How long accepting rests after a failure, such as running out of descriptors.
 const REST: Duration = Duration::from_millis(100);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
-
-/// A sixteenth of the descriptors, within these bounds, is kept from clients, so that the store can open its files.
-const SPARED: RangeInclusive<u64> = 16..=256;
 
 pub struct Accepted {
     pub stream: TcpStream,
@@ -71,17 +67,13 @@ impl Listener {
         None
     }
 
-    /// The first half of the spared descriptors serves to tell clients why they are refused. Later ones are just closed.
     fn admit(&mut self, stream: TcpStream, remote: SocketAddr, now: Time) -> Option<Accepted> {
-        let limit = system::descriptor_limit();
-        // A new descriptor is the lowest that is free, so all below it are in use.
-        let left = limit.saturating_sub(stream.as_raw_fd() as u64);
-        let spared = (limit / 16).clamp(*SPARED.start(), *SPARED.end());
-        if left <= spared {
+        let descriptors = Descriptors::current();
+        let crowded_by = (!descriptors.has_room_for(&stream)).then_some(descriptors.limit);
+        if let Some(limit) = crowded_by {
             self.complain(&format!("the limit on open files ({limit}) is nearly reached"), now);
         }
-        let crowded_by = (left <= spared).then_some(limit);
-        (left > spared / 2).then(|| Accepted { stream, remote, tls: self.tls.clone(), crowded_by })
+        descriptors.can_answer(&stream).then(|| Accepted { stream, remote, tls: self.tls.clone(), crowded_by })
     }
 
     fn complain(&mut self, cause: &str, now: Time) {

@@ -246,6 +246,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn http_is_served_only_when_asked_for() {
+        let home = tempfile::tempdir().unwrap();
+        let mut config = Config::new(home.path());
+        assert_eq!(Server::start(&config).unwrap().http_address(), None);
+        config.http = Some(config.amqp);
+        let server = Server::start(&config).unwrap();
+        let answer = ureq::get(format!("http://{}/api/overview", server.http_address().unwrap()))
+            .config()
+            .proxy(None)
+            .build()
+            .call();
+        assert!(matches!(answer, Err(ureq::Error::StatusCode(401))), "{answer:?}");
+    }
+
+    #[test]
     fn a_bad_definitions_file_leaves_no_first_user_behind() {
         let home = tempfile::tempdir().unwrap();
         let (mut config, file) = (Config::new(home.path().join("data")), home.path().join("definitions.json"));

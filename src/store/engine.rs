@@ -82,13 +82,16 @@ impl Store {
             let before = previous.take();
             match op {
                 Op::Append { queue, entry } => {
-                    written += self.append(*queue, entry, before, refusal.is_some());
-                    (appended, previous) = (true, Some(&entry.message));
-                    // A large commit goes in parts, or the buffer and the file would take all of it.
-                    if self.log.unsynced_bytes() > 2 * self.shared.layout.sizes.file_bytes {
+                    // A large commit goes in parts, or the buffer and the file would take all of it. The copies of
+                    // one publish stay together, to share their body.
+                    if self.log.unsynced_bytes() > 2 * self.shared.layout.sizes.file_bytes
+                        && !before.is_some_and(|message: &Message| message.is_same(&entry.message))
+                    {
                         self.log.note_revision(self.shared.revision());
                         log_fault = self.flush(true).err().or(log_fault);
                     }
+                    written += self.append(*queue, entry, before, refusal.is_some());
+                    (appended, previous) = (true, Some(&entry.message));
                 }
                 &mut Op::Return { queue, seq, returns, due } => {
                     if let Some(Live { entry, .. }) = self.live(queue, seq) {
@@ -106,7 +109,12 @@ impl Store {
                     Ok(loaded) => batch.loaded.extend(loaded),
                     Err(error) => {
                         self.lacks_descriptors |= lacks_descriptors(&error);
-                        self.report(format!("cannot read a segment, so its queue waits ({error}): {}", advice(&error)));
+                        let advice = if error.kind() == io::ErrorKind::NotFound {
+                            "put the file back, or purge the queue"
+                        } else {
+                            advice(&error)
+                        };
+                        self.report(format!("cannot read a segment, so its queue waits ({error}): {advice}"));
                         batch.unloaded.push((queue, first_seq));
                     }
                 },

@@ -44,6 +44,9 @@ class BrokerProcess(Broker):
     def put(self, path, body):
         requests.put(self.http_url + path, json=body, auth=("guest", "guest"), timeout=60).raise_for_status()
 
+    def post(self, path, body):
+        return requests.post(self.http_url + path, json=body, auth=("guest", "guest"), timeout=60).json()
+
     def get(self, path):
         return requests.get(self.http_url + path, auth=("guest", "guest"), timeout=60).json()
 

@@ -29,6 +29,8 @@ def assert_flat_memory(broker, churn_batch, batches):
             churn_batch(batch)
         growths.append(broker.resident_bytes() - before)
     assert min(growths) < MB // STRETCHES, growths
+    # A table that leaks grows in steps.
+    assert sum(growths) < 16 * MB, growths
 
 
 def life_of(queue, ending):

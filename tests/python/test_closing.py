@@ -69,7 +69,7 @@ def unreadable(start_broker):
     """A broker, and a queue of eight messages whose pages are gone."""
     broker = start_broker()
     ch = broker.channel(confirm=True)
-    queue = ch.queue({"x-queue-mode": "lazy"}, durable=True)
+    queue = ch.queue({"x-queue-mode": "lazy", "x-max-priority": 1}, durable=True)
     fill(ch, queue, numbered(8, size=1_000_000), delivery_mode=2)
     ch.connection.close()
     broker.process.terminate()
@@ -88,6 +88,16 @@ def test_get_of_an_unreadable_page_fails_and_holds_up_no_other_request(unreadabl
     with pytest.raises(ConnectionClosed, match="541.*cannot read its messages"):
         broker.channel().get(queue)
     assert broker.channel().call("queue.delete", queue=queue).message_count == 8
+
+
+@pytest.mark.parametrize(("ackmode", "left"), [("ack_requeue_false", 8), ("ack_requeue_true", 9)])
+def test_http_get_shows_what_it_took_before_an_unreadable_page(unreadable, ackmode, left):
+    broker, queue = unreadable
+    ch = broker.channel(confirm=True)
+    ch.put(queue, "urgent", priority=1)
+    got = broker.post(f"/api/queues/%2F/{queue}/get", {"count": 9, "ackmode": ackmode})
+    assert [message["payload"] for message in got] == ["urgent"]
+    eventually(lambda: ch.depth(queue), left)
 
 
 def test_get_that_waits_for_an_unreadable_page_does_not_hold_up_a_stop(unreadable):

@@ -93,7 +93,8 @@ def test_backlog_that_dies_at_once_does_not_pile_up_in_memory(start_broker, deli
     for _ in range(40):
         fill(ch, queue, [bytes(100_000)] * 100, delivery_mode=delivery_mode)
     broker.put("/api/policies/%2F/p", {"pattern": queue, "definition": {"max-length": 0}})
-    eventually(lambda: ch.depth(dead), 4000)
+    for count in range(100, 4001, 100):
+        eventually(lambda count=count: ch.depth(dead) >= count)
     assert broker.resident_bytes("VmHWM") < 220 * MB
 
 

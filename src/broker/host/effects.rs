@@ -97,10 +97,10 @@ impl Outlet<Recipient> for Effects<'_> {
         self.log(Op::Spill { queue: self.site.id, entries });
     }
 
-    fn load(&mut self, first_seq: u64) {
+    fn load(&mut self, first_seq: u64, is_dying: bool) {
         self.core.paging.insert(self.site.id, self.site.key);
         let load = Op::Load { queue: self.site.id, first_seq };
-        if self.site.dead_letter.is_some() { self.core.load_for_departure(load) } else { self.log(load) }
+        if is_dying && self.site.dead_letter.is_some() { self.core.load_for_departure(load) } else { self.log(load) }
     }
 
     fn drop_page(&mut self, first_seq: u64) {

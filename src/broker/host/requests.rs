@@ -89,7 +89,8 @@ impl Host {
     /// A page could not be read, and may never be. A get that waited for it would hold up its connection and all the
     /// requests behind it.
     pub(super) fn refuse_waiting_get(&mut self, core: &mut Core) {
-        let is_get = |(_, request): &mut (Asker, Request)| matches!(request, Request::Get(_));
+        let is_for_disk = self.queue.is_settled() && self.queue.is_next_on_disk();
+        let is_get = |(_, request): &mut (Asker, Request)| is_for_disk && matches!(request, Request::Get(_));
         let Some((asker, Request::Get(keeper))) = self.requests.pop_front_if(is_get) else { return };
         if let Keeper::Existing(holder) = keeper {
             self.queue.drop_if_idle(holder);

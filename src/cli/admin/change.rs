@@ -23,9 +23,7 @@ pub fn add_user(add: &AddUser) -> Result<(), Error> {
         (false, true, None) => {
             return Err(Error::new(format!("there is no user '{}' with a password to keep", add.name)));
         }
-        (false, true, Some(user)) => {
-            json!({"password_hash": user["password_hash"], "hashing_algorithm": user["hashing_algorithm"]})
-        }
+        (false, true, Some(_)) => json!({}),
         (false, false, _) => json!({"password": password::to_set(&add.name)?}),
     };
     user["tags"] = match (&add.tags, existing) {

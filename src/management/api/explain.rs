@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{bindings, exchanges, messages};
 use crate::amqp::{Name, Properties, Put};
+use crate::broker::keys_of;
 use crate::catalog::{Address, Binding, Catalog, ExchangeRecord, delay_of};
 use crate::collections::Key;
 use crate::management::call::Call;
@@ -102,12 +103,12 @@ pub async fn explain(call: Call) -> Reply {
     let input = call.input()?;
     let (key, headers) = (input.name("routing_key")?.unwrap_or_default(), input.table("headers")?);
     let decoded = Properties { headers: Some(headers.view()), ..Properties::default() };
-    let (properties, key_count) = (messages::encode(decoded)?, messages::more_keys(decoded).count());
+    let (properties, key_count) = (messages::encode(decoded)?, keys_of(decoded).count());
     if key_count > MORE_KEYS_MAX {
         return Err(Error::bad(format!("'CC' and 'BCC' may have {MORE_KEYS_MAX} keys together, got {key_count}")));
     }
     let mut more_keys = Vec::new();
-    messages::more_keys(decoded).for_each(|key| more_keys.put_short_str(key));
+    keys_of(decoded).for_each(|key| more_keys.put_short_str(key));
     let address = Address { key: &key, more_keys: &more_keys, properties: &properties };
 
     let mut catalog = call.node.catalog_for_routing();

@@ -13,6 +13,7 @@ use crate::amqp::text;
 use crate::management::call::Call;
 use crate::management::error::{Error, Reply, Result};
 use crate::management::node;
+use crate::system::Descriptors;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -56,7 +57,8 @@ pub async fn alarms(call: Call) -> Reply {
 /// The only limit on connections is the one on open files.
 pub async fn descriptors(_: Call) -> Reply {
     let (open, limit) = node::descriptors();
-    verdict((open >= limit).then(|| "no more files can be opened".into()), json!({"limit": limit}))
+    let limit = Descriptors { limit }.for_clients();
+    verdict((open >= limit).then(|| "clients are refused for lack of descriptors".into()), json!({"limit": limit}))
 }
 
 pub async fn port(call: Call) -> Reply {

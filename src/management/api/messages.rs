@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::queues;
 use crate::amqp::frame::ContentHeader;
-use crate::amqp::{Properties, Value, text};
-use crate::broker::{Answer, Keeper, Mail, Request};
+use crate::amqp::{Properties, text};
+use crate::broker::{Answer, Keeper, Mail, Request, keys_of};
 use crate::catalog::{Destination, Right};
 use crate::collections::Key;
 use crate::management::call::Call;
@@ -124,17 +124,11 @@ impl Style {
     }
 }
 
-/// The keys in the `CC` and `BCC` headers.
-pub fn more_keys(properties: Properties<'_>) -> impl Iterator<Item = &[u8]> {
-    let lists = ["BCC", "CC"].into_iter().filter_map(move |name| properties.headers?.get(name)?.as_array());
-    lists.flat_map(|keys| keys.iter()).filter_map(Value::as_str).filter(|key| key.len() <= 255)
-}
-
 fn check_publisher(call: &Call, envelope: Envelope<'_>) -> Result<()> {
     let properties = envelope.decode();
     call.guarded(|guard| {
         guard.exchange(Right::Write, envelope.exchange)?;
-        let mut keys = more_keys(properties).chain([envelope.routing_key]);
+        let mut keys = keys_of(properties).chain([envelope.routing_key]);
         keys.try_for_each(|key| guard.topic(Right::Write, envelope.exchange, key))
     })?;
     match properties.user_id.filter(|claimed| **claimed != *call.user.name && !call.user.has_tag("impersonator")) {
@@ -171,9 +165,11 @@ pub async fn publish(call: Call) -> Reply {
 async fn fetch(call: &Call, queue: Destination, count: usize, keeper: &mut Keeper) -> Result<Vec<(Delivery, u32)>> {
     let (mut got, mut bytes) = (Vec::new(), 0);
     while got.len() < count && bytes < GET_BYTES_MAX {
-        let Answer::Got { holder, delivery, remaining } = call.node.reactors.ask(queue, Request::Get(*keeper)).await?
-        else {
-            break;
+        let (holder, delivery, remaining) = match call.node.reactors.ask(queue, Request::Get(*keeper)).await {
+            Ok(Answer::Got { holder, delivery, remaining }) => (holder, delivery, remaining),
+            Err(error) if got.is_empty() => return Err(error),
+            // What has left the queue must still be shown and settled.
+            _ => break,
         };
         if let Keeper::New(_) = keeper {
             *keeper = Keeper::Existing(holder);

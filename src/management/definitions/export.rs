@@ -19,13 +19,6 @@ fn is_exported(queue: &Queue) -> bool {
     queue.owner.is_none() && !is_shard(&queue.name)
 }
 
-/// The type is spelt out, since the default where the file is loaded may be another.
-fn queue(queue: &Queue) -> Value {
-    let mut entry = Fields::all(|out| write::queue(queue, out));
-    entry["arguments"]["x-queue-type"] = queue.kind.name().into();
-    entry
-}
-
 fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
     let each = || vhosts.iter().copied();
     let exchanges = || each().flat_map(|vhost| vhost.exchanges.values()).filter_map(|key| catalog.exchange(*key));
@@ -39,7 +32,10 @@ fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
     Value::from_iter([
         ("parameters", entries(each().flat_map(|vhost| write::parameters(vhost, catalog)), write::parameter)),
         ("policies", entries(policies, |it, out| write::policy(it, out))),
-        ("queues", queues.map(|it| &*it.definition).filter(|it| is_exported(it)).map(queue).collect()),
+        (
+            "queues",
+            entries(queues.map(|it| &it.definition).filter(|it| is_exported(it)), |it, out| write::queue(it, out)),
+        ),
         ("exchanges", entries(declared, |it, out| write::exchange(it, out))),
         ("bindings", entries(bindings, |it, out| write::binding(it, out))),
     ])

@@ -13,6 +13,7 @@ use crate::catalog::{
     VhostRecord,
 };
 use crate::management::fields::Fields;
+use crate::management::json::from_table;
 
 /// RabbitMQ keeps these two as parameters.
 pub const VHOST_LIMITS: &str = "vhost-limits";
@@ -99,8 +100,13 @@ pub fn exchange(it: &Exchange, out: &mut Fields<'_>) {
     out.put("durable", it.flags.durable).put("auto_delete", it.flags.auto_delete).put("internal", it.flags.internal);
 }
 
+/// The type is spelt out, since the default where a file is loaded may be another.
 pub fn queue(it: &Queue, out: &mut Fields<'_>) {
-    out.put("vhost", &it.vhost).put("name", &it.name).put("arguments", &it.arguments);
+    out.put("vhost", &it.vhost).put("name", &it.name).with("arguments", || {
+        let mut arguments = from_table(it.arguments.view());
+        arguments.insert("x-queue-type".into(), it.kind.name().into());
+        arguments
+    });
     out.put("durable", it.flags.durable).put("auto_delete", it.flags.auto_delete);
 }
 

@@ -12,6 +12,7 @@ use crate::catalog::NODE;
 use crate::management::api::overview::{CHURN, NO_ERLANG, churn};
 use crate::management::latency::total_seconds;
 use crate::management::node::{Node, RABBITMQ_VERSION, VERSION, descriptors};
+use crate::system::Descriptors;
 
 const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
 
@@ -53,6 +54,7 @@ pub fn write_identity(node: &Node, endpoint: &str, page: &mut Page) {
 
 pub fn write_resources(node: &Node, page: &mut Page) {
     let (gauges, (open, allowed)) = (&node.gauges, descriptors());
+    let is_crowded = open >= Descriptors { limit: allowed }.for_clients();
     let all = [
         ("process_resident_memory_bytes", "Memory in use", gauges.memory_used.load(Relaxed)),
         ("resident_memory_limit_bytes", "Publishers are blocked above this", gauges.memory_limit),
@@ -62,7 +64,7 @@ pub fn write_resources(node: &Node, page: &mut Page) {
         ("process_max_fds", "The limit on open files and sockets", allowed),
         ("alarms_memory_used_watermark", "1 while memory is low", gauges.memory_alarm.load(Relaxed).into()),
         ("alarms_free_disk_space_watermark", "1 while disk space is low", gauges.disk_alarm.load(Relaxed).into()),
-        ("alarms_file_descriptor_limit", "1 while no more files can be opened", (open >= allowed).into()),
+        ("alarms_file_descriptor_limit", "1 while clients are refused for lack of descriptors", is_crowded.into()),
     ];
     all.into_iter().for_each(|(name, help, value)| page.gauge(&format!("rabbitmq_{name}"), help, value));
 }

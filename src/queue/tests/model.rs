@@ -234,7 +234,7 @@ impl Outlet<usize> for Model {
         self.disk.spill(entries);
     }
 
-    fn load(&mut self, first_seq: u64) {
+    fn load(&mut self, first_seq: u64, _: bool) {
         self.disk.load(first_seq);
     }
 

@@ -104,6 +104,16 @@ fn a_huge_batch_is_spread_over_files_of_the_usual_size() {
 }
 
 #[test]
+fn the_copies_of_a_huge_message_share_one_record() {
+    let mut rig = Rig::new();
+    let entry = Entry { message: Message::new(Envelope::default(), &[0; 5 * FILE_BYTES as usize]), ..entry(0) };
+    rig.run([A, B].map(|queue| Op::Append { queue, entry: entry.clone() }));
+    assert_eq!(rig.disk.paths(".log").len(), 1);
+    let rig = rig.crash();
+    assert!(rig.a.entries[0].message.is_same(&rig.b.entries[0].message));
+}
+
+#[test]
 fn an_idle_store_that_could_not_settle_in_asks_to_try_again_until_it_has() {
     let mut rig = Rig::new();
     (0..50).for_each(|n| drop(rig.run(appends(A, n * 10..n * 10 + 10))));

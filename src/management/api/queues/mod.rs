@@ -13,7 +13,6 @@ use crate::management::call::Call;
 use crate::management::definitions::{read, write};
 use crate::management::error::{Reply, Result, done};
 use crate::management::fields::Fields;
-use crate::management::json::from_table;
 use crate::management::latency::{self, Summary};
 use crate::management::listing::Listing;
 use crate::management::rates::{Activity, Subject};
@@ -52,11 +51,6 @@ impl Row {
     fn write(&self, catalog: &Catalog, out: &mut Fields<'_>) {
         let queue = &self.definition;
         write::queue(queue, out);
-        out.with("arguments", || {
-            let mut arguments = from_table(queue.arguments.view());
-            arguments.insert("x-queue-type".into(), queue.kind.name().into());
-            arguments
-        });
         if let Some(owner) = &self.owner {
             out.nest("owner_pid_details", |out| connections::write_peer(owner, out.put("name", &owner.name)));
         }
@@ -93,7 +87,9 @@ async fn measure(
 
 /// The connections of exclusive queues, as far as the user may see them.
 async fn find_owners(call: &Call, rows: &mut [Row]) -> Result<()> {
-    if rows.iter().all(|row| row.definition.owner.is_none()) {
+    let columns = call.columns();
+    let is_wanted = columns.is_empty() || columns.iter().any(|column| column.starts_with("owner_pid_details"));
+    if !is_wanted || rows.iter().all(|row| row.definition.owner.is_none()) {
         return Ok(());
     }
     let pick = |sighting| match sighting {
