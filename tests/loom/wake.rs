@@ -48,14 +48,16 @@ struct Ring {
 
 impl Ring {
     fn send_all(&self, count: usize, capacity: usize, receiver: &Door) {
-        loop {
+        // The first goes ahead of the rest, so that the ring can fill while it is being read.
+        self.written.store(1, Release);
+        receiver.ring();
+        while self.written.load(Acquire) < count {
             let written = count.min(self.read.load(Acquire) + capacity);
             self.written.store(written, Release);
             receiver.ring();
-            if written == count {
-                return;
+            if written < count {
+                self.sender.wait(|| written < self.read.load(Acquire) + capacity);
             }
-            self.sender.wait(|| written < self.read.load(Acquire) + capacity);
         }
     }
 
