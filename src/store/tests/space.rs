@@ -129,6 +129,19 @@ fn an_idle_store_that_could_not_settle_in_asks_to_try_again_until_it_has() {
 }
 
 #[test]
+fn definitions_that_come_and_go_do_not_grow_their_file() {
+    let mut rig = Rig::new();
+    let mut size_after = |rounds: Range<u32>| {
+        for key in rounds.map(|round| format!("{round:01000}")) {
+            rig.run([define(&key, Some(&key))]);
+            rig.run([define(&key, None)]);
+        }
+        contents(&rig.disk, Path::new("/data/definitions.redb")).len()
+    };
+    assert_eq!(size_after(0..20), size_after(20..300));
+}
+
+#[test]
 fn no_batch_waits_for_the_syncs_of_many_segments() {
     let mut rig = Rig::new();
     for (seq, queue) in (0..20).flat_map(|seq| (1..50).map(move |id| (seq, QueueId(id)))) {
