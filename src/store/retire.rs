@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::HashSet;
 use super::accounts::{INHERITED, PageKey};
 use super::engine::Store;
 use super::paging::{SEGMENTS_PER_COMMIT, Spilled, State};
@@ -182,9 +183,11 @@ impl Store {
         let (mut examined, mut bytes) = (0, 0);
         let mut previous: Option<&Message> = None;
         self.moving.clear();
+        // An entry is listed twice if the file has both its own record and its page's.
+        let mut seen = HashSet::default();
         for &(queue, seq) in &self.accounts.generation(oldest).entries {
             let live = self.queues.get(&queue).and_then(|stored| stored.live.get(&seq));
-            if let Some(live) = live.filter(|live| live.backing.generation == oldest) {
+            if let Some(live) = live.filter(|live| live.backing.generation == oldest && seen.insert((queue, seq))) {
                 if bytes >= self.shared.layout.sizes.step_bytes
                     && !previous.is_some_and(|it| it.is_same(&live.entry.message))
                 {

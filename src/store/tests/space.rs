@@ -141,6 +141,20 @@ fn definitions_that_come_and_go_do_not_grow_their_file() {
     assert_eq!(size_after(0..20), size_after(20..300));
 }
 
+/// Otherwise it is written twice at each move, and the log never stops looking wasteful.
+#[test]
+fn an_entry_that_came_back_from_a_page_is_moved_once() {
+    let mut rig = Rig::new();
+    let large = Entry { message: Message::new(Envelope::default(), &[0; 1000]), ..entry(0) };
+    rig.run([Op::Append { queue: A, entry: large.clone() }, Op::Spill { queue: A, entries: vec![large.clone()] }]);
+    rig.store.commit_pages().unwrap();
+    rig.load(A, 0);
+    rig.flow(B, 0..100);
+    rig.idle();
+    assert_eq!(rig.store.moving, [(A, 0, crate::store::record::entry_bytes(&large))]);
+    assert_eq!(rig.crash().a.entries[0].message, large.message);
+}
+
 #[test]
 fn no_batch_waits_for_the_syncs_of_many_segments() {
     let mut rig = Rig::new();
