@@ -125,7 +125,11 @@ pub fn check_arguments(kind: QueueType, arguments: Table<'_>) -> Result<(), BadA
 /// Checks one key of a policy's definition. `None` if it is not a queue setting.
 pub fn check_policy_key(key: &[u8], value: Value<'_>) -> Option<Result<(), String>> {
     let argument = ARGUMENTS.iter().find(|argument| argument.in_policy && argument.name.as_bytes()[2..] == *key)?;
-    Some(argument.expected.check(value))
+    // RabbitMQ puts no upper limit on a policy's times, and people write huge ones to mean never.
+    Some(match argument.expected {
+        Expected::Integer(min, MILLIS_MAX) => Expected::Integer(min, i64::MAX).check(value),
+        ref expected => expected.check(value),
+    })
 }
 
 /// The first argument that makes a redeclare differ: its name, the value received and the current one.

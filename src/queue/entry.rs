@@ -7,6 +7,27 @@ use crate::time::Time;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QueueId(pub u64);
 
+/// Why a message left its queue without being acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Death {
+    Rejected,
+    Expired,
+    Overflowed,
+    DeliveryLimit,
+}
+
+impl Death {
+    /// The reason, as `x-death` gives it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Expired => "expired",
+            Self::Overflowed => "maxlen",
+            Self::DeliveryLimit => "delivery_limit",
+        }
+    }
+}
+
 /// One message in one queue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -25,6 +46,8 @@ pub struct Entry {
     pub redelivered: bool,
     /// It is persistent and its queue is durable, so it outlives the process.
     pub durable: bool,
+    /// A consumer is done with it, and it stays stored only until its dead letter is safe.
+    pub death: Option<Death>,
 }
 
 /// Ready messages of one level that are on disk and not in memory.

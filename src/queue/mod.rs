@@ -21,10 +21,10 @@ use std::task::Poll;
 use std::time::Duration;
 
 pub use self::arguments::{check_arguments, check_policy_key, describe, first_difference};
-pub use self::entry::{Entry, Page, QueueId};
+pub use self::entry::{Death, Entry, Page, QueueId};
 pub use self::holders::{CREDIT, Terms, Window};
 use self::holders::{Held, Holders};
-pub use self::outlet::{Death, Delivery, Outlet};
+pub use self::outlet::{Delivery, Outlet};
 pub use self::ready::Place;
 use self::ready::Ready;
 pub use self::settings::{DeadLetter, Locator, MILLIS_MAX, Overflow, QueueType, Settings, Sources};
@@ -165,7 +165,11 @@ impl<A: Copy> Queue<A> {
         }
         for entry in entries {
             self.is_timed |= entry.expires != Time::NEVER;
-            if entry.due == Time(0) { self.ready.push(entry, true) } else { self.hold(entry) }
+            match (entry.death, entry.due) {
+                (None, Time(0)) => self.ready.push(entry, true),
+                (None, _) => self.hold(entry),
+                (Some(_), _) => self.hold(Entry { due: Time(0), ..entry }),
+            }
         }
     }
 
@@ -246,6 +250,7 @@ impl<A: Copy> Queue<A> {
             returns: 0,
             level: self.settings.level(traits.priority),
             redelivered: false,
+            death: None,
             durable: self.is_durable && (traits.persistent || self.settings.kind == QueueType::Quorum),
         }
     }

@@ -2,29 +2,8 @@
 
 use std::time::Duration;
 
-use super::Entry;
+use super::{Death, Entry};
 use crate::message::Message;
-
-/// Why a message left its queue without being acknowledged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Death {
-    Rejected,
-    Expired,
-    Overflowed,
-    DeliveryLimit,
-}
-
-impl Death {
-    /// The reason, as `x-death` gives it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Rejected => "rejected",
-            Self::Expired => "expired",
-            Self::Overflowed => "maxlen",
-            Self::DeliveryLimit => "delivery_limit",
-        }
-    }
-}
 
 #[derive(Debug)]
 pub struct Delivery {

@@ -104,8 +104,9 @@ impl<A: Copy> Queue<A> {
         }
     }
 
-    /// If its dead letter is never stored, the message is back here after a restart, and must count as redelivered.
-    fn discard(&self, entry: Entry, death: Death, out: &mut impl Outlet<A>) {
+    /// If its dead letter is not stored by a restart, the message must die again, and not go to another consumer.
+    fn discard(&self, mut entry: Entry, death: Death, out: &mut impl Outlet<A>) {
+        entry.death = Some(death);
         if entry.durable && self.settings.dead_letter.is_some() {
             out.returned(&entry);
         }

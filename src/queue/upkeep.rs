@@ -80,6 +80,8 @@ impl<A: Copy> Queue<A> {
         self.held_back.subtract(&entry);
         if self.is_holding {
             out.due(entry);
+        } else if let Some(death) = entry.death {
+            out.dead(entry, death);
         } else {
             entry.due = Time(0);
             self.ready.insert(entry, self.is_disordered);

@@ -44,6 +44,8 @@ fn distinguished_name(subject: &x509_cert::name::Name) -> String {
     let attribute = |attribute: &AttributeTypeAndValue| match attribute.to_string().split_once('=') {
         Some(("EMAIL", value)) => format!("EMAILADDRESS={value}"),
         Some(("GN", value)) => format!("GIVENNAME={value}"),
+        Some(("STREET", value)) => format!("2.5.4.9={value}"),
+        Some(("POSTALCODE", value)) => format!("2.5.4.17={value}"),
         _ => attribute.to_string(),
     };
     let parts = subject.iter_rdn().map(|part| part.iter().map(attribute).collect::<Vec<_>>().join("+"));

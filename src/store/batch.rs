@@ -1,15 +1,33 @@
 //! What a reactor asks of its storage thread, and what it hears back.
 
-use crate::queue::{Entry, QueueId};
+use crate::queue::{Death, Entry, QueueId};
 use crate::time::Time;
+
+/// The part of an entry that can change while it is stored.
+#[derive(Clone, Copy, Debug)]
+pub struct Returned {
+    pub returns: u32,
+    pub due: Time,
+    pub death: Option<Death>,
+}
+
+impl Returned {
+    pub fn of(entry: &Entry) -> Self {
+        Self { returns: entry.returns, due: entry.due, death: entry.death }
+    }
+
+    pub(super) fn apply(self, entry: &mut Entry) {
+        (entry.redelivered, entry.returns, entry.due, entry.death) = (true, self.returns, self.due, self.death);
+    }
+}
 
 /// One change or request. A store carries them out in order.
 #[derive(Debug)]
 pub enum Op {
     /// A durable entry joins a queue. The copies of one publish are next to each other.
     Append { queue: QueueId, entry: Entry },
-    /// A durable entry in memory was given back: it is now redelivered, with this count and due time.
-    Return { queue: QueueId, seq: u64, returns: u32, due: Time },
+    /// A durable entry in memory was given back: it is now redelivered, and in this state.
+    Return { queue: QueueId, seq: u64, state: Returned },
     /// A durable entry in memory is gone for good.
     Remove { queue: QueueId, seq: u64 },
     /// Entries of one level, in rising order, leave memory as the page named by the first one's number.

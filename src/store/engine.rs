@@ -93,10 +93,10 @@ impl Store {
                     written += self.append(*queue, entry, before, refusal.is_some());
                     (appended, previous) = (true, Some(&entry.message));
                 }
-                &mut Op::Return { queue, seq, returns, due } => {
+                &mut Op::Return { queue, seq, state } => {
                     if let Some(Live { entry, .. }) = self.live(queue, seq) {
-                        (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
-                        self.log.records.give_back(queue, seq, returns, due);
+                        state.apply(entry);
+                        self.log.records.give_back(queue, seq, state);
                     }
                 }
                 &mut Op::Remove { queue, seq } => self.remove(queue, seq, &mut batch.released),

@@ -27,7 +27,7 @@ mod segments;
 #[cfg(test)]
 mod tests;
 
-pub use batch::{Batch, Loaded, Op};
+pub use batch::{Batch, Loaded, Op, Returned};
 pub use directory::Directory;
 pub use engine::Store;
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! The records that logs and segments consist of. `docs/storage-format.md` specifies them.
 
+use super::batch::Returned;
 use super::layout::SegmentName;
 use crate::amqp::{Malformed, Put, Reader};
 use crate::message::{Envelope, Message};
-use crate::queue::{Entry, Page, QueueId};
+use crate::queue::{Death, Entry, Page, QueueId};
 use crate::time::Time;
 
 pub const FORMAT_VERSION: u8 = 1;
@@ -29,6 +30,19 @@ const REVISION: u8 = 10;
 
 const REDELIVERED: u8 = 1;
 const DURABLE: u8 = 2;
+/// The other deaths need no flag, since they follow from the queue's state again.
+const DEATHS: [(u8, Death); 2] = [(4, Death::Rejected), (8, Death::DeliveryLimit)];
+/// No segment comes near this size. Below it, sums of sizes cannot overflow.
+const SEGMENT_BYTES_MAX: u64 = 1 << 40;
+
+fn death_in(flags: u8) -> Option<Death> {
+    DEATHS.into_iter().find_map(|(flag, death)| (flags & flag != 0).then_some(death))
+}
+
+#[inline]
+fn flag_of(death: Option<Death>) -> u8 {
+    DEATHS.into_iter().find_map(|(flag, known)| (death == Some(known)).then_some(flag)).unwrap_or(0)
+}
 
 /// Says how much of the log was safe when it was written.
 #[derive(Clone, Copy, Debug, Default)]
@@ -74,7 +88,7 @@ pub struct StoredPage {
 pub enum Record<'a> {
     Mark(Mark),
     Message(Copies<'a>),
-    Return { queue: QueueId, seq: u64, returns: u32, due: Time },
+    Return { queue: QueueId, seq: u64, state: Returned },
     Remove { queue: QueueId, run: Run },
     Page { page: StoredPage, replaces: Vec<Run> },
     OpenPage(Location),
@@ -100,8 +114,8 @@ impl Iterator for Copies<'_> {
             (fields.u64().ok()?, Time(fields.u64().ok()?), Time(fields.u64().ok()?), Time(fields.u64().ok()?));
         let (returns, [level, flags]) = (fields.u32().ok()?, fields.array().ok()?);
         let (redelivered, durable) = (flags & REDELIVERED != 0, flags & DURABLE != 0);
-        let message = self.message.clone();
-        Some((queue, Entry { message, seq, enqueued, expires, due, returns, level, redelivered, durable }))
+        let (message, death) = (self.message.clone(), death_in(flags));
+        Some((queue, Entry { message, seq, enqueued, expires, due, returns, level, redelivered, durable, death }))
     }
 }
 
@@ -147,12 +161,22 @@ fn decode_fields(kind: u8, mut fields: Reader<'_>) -> Result<Option<Record<'_>>,
             let envelope = Envelope { exchange, routing_key, notes: f.long_str()?, properties: f.long_str()? };
             Record::Message(Copies { message: Message::new(envelope, f.long_str()?), rest: *f })
         }
-        RETURN => Record::Return { queue: QueueId(f.u64()?), seq: f.u64()?, returns: f.u32()?, due: Time(f.u64()?) },
+        RETURN => {
+            let (queue, seq) = (QueueId(f.u64()?), f.u64()?);
+            Record::Return {
+                queue,
+                seq,
+                state: Returned { returns: f.u32()?, due: Time(f.u64()?), death: death_in(f.u8()?) },
+            }
+        }
         REMOVE => Record::Remove { queue: QueueId(f.u64()?), run: decode_run(f)? },
         PAGE => {
             let (place, bytes) = (decode_place(f)?, f.u64()?);
             let (first_seq, count, body_bytes) = (f.u64()?, f.u32()?, f.u64()?);
             let (enqueued, expires, [level, flags]) = (Time(f.u64()?), Time(f.u64()?), f.array()?);
+            if place.offset.max(bytes).max(body_bytes) > SEGMENT_BYTES_MAX {
+                return Ok(None);
+            }
             let summary = Page { first_seq, level, count, body_bytes, enqueued, expires };
             let page = StoredPage { place, bytes, summary, redelivered: flags & REDELIVERED != 0 };
             Record::Page { page, replaces: std::iter::from_fn(|| decode_run(f).ok()).collect() }
@@ -266,19 +290,21 @@ impl Records {
         let numbers = [queue.0, entry.seq, entry.enqueued.0, entry.expires.0, entry.due.0];
         bytes.extend_from_slice(numbers.map(u64::to_be_bytes).as_flattened());
         bytes.put_u32(entry.returns);
-        let flags = (u8::from(entry.redelivered) * REDELIVERED) | (u8::from(entry.durable) * DURABLE);
+        let flags =
+            (u8::from(entry.redelivered) * REDELIVERED) | (u8::from(entry.durable) * DURABLE) | flag_of(entry.death);
         bytes.extend_from_slice(&[entry.level, flags]);
         let length = (bytes.len() - start - HEADER_BYTES) as u32;
         bytes[start + 4..start + HEADER_BYTES].copy_from_slice(&length.to_be_bytes());
         (bytes.len() - before) as u32
     }
 
-    pub fn give_back(&mut self, queue: QueueId, seq: u64, returns: u32, due: Time) {
+    pub fn give_back(&mut self, queue: QueueId, seq: u64, Returned { returns, due, death }: Returned) {
         self.put(RETURN, |bytes| {
             bytes.put_u64(queue.0);
             bytes.put_u64(seq);
             bytes.put_u32(returns);
             bytes.put_u64(due.0);
+            bytes.put_u8(flag_of(death));
         });
     }
 

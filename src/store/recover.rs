@@ -142,9 +142,9 @@ impl Store {
                     }
                 }
                 PageEvent::Removed(run) => loaded.extract_if(run.range(), |_, _| true).for_each(drop),
-                PageEvent::Returned { seq, returns, due } => {
+                PageEvent::Returned { seq, state } => {
                     if let Some((_, entry)) = loaded.get_mut(&seq) {
-                        (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
+                        state.apply(entry);
                     }
                 }
             }

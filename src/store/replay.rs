@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::batch::Returned;
 use super::definitions::Definitions;
 use super::directory::Shared;
 use super::error::{At, Error};
@@ -11,14 +12,13 @@ use super::layout::{Layout, LogName};
 use super::record::{self, Location, Record, Run, StoredPage};
 use super::scan::Scan;
 use crate::queue::{Entry, QueueId};
-use crate::time::Time;
 
 /// Something that happened to a queue while it had a page open. Pages are read only at the end, and only those
 /// that are open then, so what happened to their entries has to wait.
 pub enum PageEvent {
     Opened(Location),
     Removed(Run),
-    Returned { seq: u64, returns: u32, due: Time },
+    Returned { seq: u64, state: Returned },
 }
 
 #[derive(Default)]
@@ -170,11 +170,11 @@ impl Replay {
                     queue.entries.insert(entry.seq, (self.position, entry));
                 }
             }
-            Record::Return { queue, seq, returns, due } => {
+            Record::Return { queue, seq, state } => {
                 let queue = self.queues.get_mut(&queue)?;
-                queue.note(PageEvent::Returned { seq, returns, due });
+                queue.note(PageEvent::Returned { seq, state });
                 let (_, entry) = queue.entries.get_mut(&seq)?;
-                (entry.redelivered, entry.returns, entry.due) = (true, returns, due);
+                state.apply(entry);
             }
             Record::Remove { queue, run } => self.queues.get_mut(&queue)?.remove(run),
             Record::Page { mut page, replaces } => {

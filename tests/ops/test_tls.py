@@ -121,8 +121,8 @@ def test_plain_client_on_the_secure_port_is_logged(start, authority):
         ("", "/C=GB/O=Hares, Ltd/CN=alice", r"CN=alice,O=Hares\, Ltd,C=GB"),
         (
             "",
-            "/DC=org/GN=Al/CN=alice/emailAddress=a@example.org",
-            "EMAILADDRESS=a@example.org,CN=alice,GIVENNAME=Al,DC=org",
+            "/DC=org/street=x/postalCode=1/GN=Al/CN=alice/emailAddress=a@example.org",
+            "EMAILADDRESS=a@example.org,CN=alice,GIVENNAME=Al,2.5.4.17=1,2.5.4.9=x,DC=org",
         ),
         ('user_from = "common_name"', "/O=Hares/CN=alice", "alice"),
     ],

@@ -2,8 +2,10 @@
 
 import time
 
+import pytest
+
 from harness import dead_letter_to
-from shortcuts import fill, numbered
+from shortcuts import NEVER_MS, deaths, fill, numbered
 from wire import eventually
 
 
@@ -73,6 +75,24 @@ def test_quorum_queue_passes_a_transient_message_on_as_a_stored_one(start_broker
     broker.process.terminate()
     assert broker.process.wait(30) == 0
     assert start_broker().channel().drain(target) == ["letter"]
+
+
+@pytest.mark.parametrize(("requeue", "reason"), [(False, "rejected"), (True, "delivery_limit")])
+def test_kept_dead_letter_stays_dead_over_restarts(start_broker, requeue, reason):
+    broker = start_broker()
+    ch = broker.channel(confirm=True)
+    queue = at_least_once(ch, "later", **{"x-message-ttl": NEVER_MS, "x-delivery-limit": 0})
+    ch.put(queue, "poison")
+    ch.reject(ch.get(queue), requeue=requeue)
+    for _ in range(2):
+        ch.connection.close()
+        broker.process.terminate()
+        assert broker.process.wait(30) == 0
+        broker = start_broker()
+        ch = broker.channel()
+        assert ch.get(queue) is None
+    target = ch.bind(ch.queue(), ch.exchange("fanout", name="later"))
+    assert deaths(ch.take(target)) == [(queue, reason, 1)]
 
 
 def test_stop_during_expiry_repeats_no_dead_letter(start_broker):

@@ -28,6 +28,15 @@ def test_time_to_live_spares_the_backlog(broker, ch):
     assert ch.drain(queue) == ["before"]
 
 
+def test_times_beyond_ten_years_mean_never(broker, ch):
+    put_policy(broker, "p", dict.fromkeys(["message-ttl", "expires", "consumer-timeout"], 2**63 - 1))
+    queue = ch.queue()
+    ch.put(queue, "m")
+    ch.nack(ch.get(queue), requeue=True)
+    assert broker.get(f"/api/queues/%2F/{queue}")["policy"] == "p"
+    assert ch.drain(queue) == ["m"]
+
+
 def test_message_keeps_its_deadline_when_the_policy_goes(broker, ch):
     queue = ch.queue()
     put_policy(broker, "p", {"message-ttl": 500})

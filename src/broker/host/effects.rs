@@ -8,7 +8,7 @@ use crate::broker::handoff::{Cause, Departure, Passage};
 use crate::broker::mail::{News, Recipient};
 use crate::broker::meters::Event;
 use crate::queue::{Death, Delivery, Entry, Outlet};
-use crate::store::Op;
+use crate::store::{Op, Returned};
 
 pub struct Effects<'a> {
     pub site: &'a mut Site,
@@ -82,7 +82,7 @@ impl Outlet<Recipient> for Effects<'_> {
     }
 
     fn returned(&mut self, entry: &Entry) {
-        self.log(Op::Return { queue: self.site.id, seq: entry.seq, returns: entry.returns, due: entry.due });
+        self.log(Op::Return { queue: self.site.id, seq: entry.seq, state: Returned::of(entry) });
     }
 
     #[inline]

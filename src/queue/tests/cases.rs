@@ -165,7 +165,7 @@ fn a_get_takes_nothing_for_a_channel_that_has_closed() {
 }
 
 #[test]
-fn a_rejected_message_is_stored_as_redelivered_until_its_dead_letter_is_safe() {
+fn a_rejected_message_is_stored_as_dead_until_its_dead_letter_is_safe() {
     let dead_letter = Some(DeadLetter { exchange: "dead".into(), routing_key: None, at_least_once: false });
     let (now, out) = (Time(0), &mut Record::default());
     let mut queue = Queue::new(Settings { dead_letter, ..Settings::default() }, true, false, now);

@@ -33,7 +33,16 @@ fn elaborate(seq: u64) -> Entry {
         properties: b"\x10\x00\x02",
     };
     let message = Message::new(envelope, b"fanned out");
-    Entry { message, expires: Time(900), due: Time(800), returns: 1, level: 7, redelivered: true, ..entry(seq) }
+    Entry {
+        message,
+        expires: Time(900),
+        due: Time(800),
+        returns: 1,
+        level: 7,
+        redelivered: true,
+        death: Some(Death::DeliveryLimit),
+        ..entry(seq)
+    }
 }
 
 #[test]
@@ -48,7 +57,7 @@ fn a_directory_of_format_1_opens() {
     let homes = BTreeMap::from([(A, 0), (B, 0), (QueueId(3), 0), (QueueId(4), 0)]);
     let (mut store, queues) = directory.recover(1, &homes).unwrap().remove(0);
     let [a, b, elsewhere, dropped] = queues.try_into().unwrap();
-    let returned = Entry { returns: 2, due: Time(500), redelivered: true, ..entry(8) };
+    let returned = Entry { returns: 2, due: Time(500), redelivered: true, death: Some(Death::Rejected), ..entry(8) };
     assert_eq!(a.entries, [returned, entry(9), elaborate(40)]);
     assert_eq!(
         (b.entries, elsewhere.entries, dropped.entries),

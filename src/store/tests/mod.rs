@@ -13,8 +13,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::message::{Envelope, Message};
-use crate::queue::{Entry, QueueId};
-use crate::store::{Batch, Directory, Error, FakeDisk, FileSystem, Op, RecoveredQueue, Sizes, Store};
+use crate::queue::{Death, Entry, QueueId};
+use crate::store::{Batch, Directory, Error, FakeDisk, FileSystem, Op, RecoveredQueue, Returned, Sizes, Store};
 use crate::time::Time;
 
 const A: QueueId = QueueId(1);
@@ -38,6 +38,7 @@ fn entry(seq: u64) -> Entry {
         level: 0,
         redelivered: false,
         durable: true,
+        death: None,
     }
 }
 

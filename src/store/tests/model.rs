@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::message::{Envelope, Message};
 use crate::queue::{Entry, QueueId};
-use crate::store::{Batch, Loaded, Op, RecoveredQueue, Store};
+use crate::store::{Batch, Loaded, Op, RecoveredQueue, Returned, Store};
 use crate::time::Time;
 
 /// A promise that was broken.
@@ -55,8 +55,18 @@ impl Queue {
     pub fn publish(&mut self, id: QueueId, message: &Message, durable: bool, rng: &mut Rng, ops: &mut Vec<Op>) {
         let (enqueued, expires) = (Time(rng.u64(..)), Time(rng.u64(..)));
         let (seq, level, message) = (self.next_seq, u8::from(rng.u8(..5) == 0), message.clone());
-        let entry =
-            Entry { message, seq, enqueued, expires, due: Time(0), returns: 0, level, redelivered: false, durable };
+        let entry = Entry {
+            message,
+            seq,
+            enqueued,
+            expires,
+            due: Time(0),
+            returns: 0,
+            level,
+            redelivered: false,
+            durable,
+            death: None,
+        };
         self.next_seq += 1;
         if durable {
             self.promises.insert(seq, Promise { entry: entry.clone(), present: false, returns: 0 });
@@ -107,7 +117,7 @@ impl Queue {
         let Some(entry) = self.memory.get_mut(&seq).filter(|entry| entry.durable) else { return };
         (entry.redelivered, entry.returns, entry.due) = (true, entry.returns + 1, Time(rng.u64(..)));
         self.promises.entry(seq).and_modify(|promise| promise.entry = entry.clone());
-        ops.push(Op::Return { queue, seq, returns: entry.returns, due: entry.due });
+        ops.push(Op::Return { queue, seq, state: Returned::of(entry) });
     }
 
     fn spill(&mut self, queue: QueueId, mut seqs: Vec<u64>, rng: &mut Rng, ops: &mut Vec<Op>) {

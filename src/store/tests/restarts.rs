@@ -22,7 +22,11 @@ fn a_return_survives_for_an_entry_that_came_from_a_page() {
     rig.backlog(A, 0..1);
     let mut rig = rig.restart();
     rig.load(A, 0);
-    rig.run(removes(A, 0..9).chain([Op::Return { queue: A, seq: 9, returns: 3, due: Time(77) }]));
+    rig.run(removes(A, 0..9).chain([Op::Return {
+        queue: A,
+        seq: 9,
+        state: Returned { returns: 3, due: Time(77), death: None },
+    }]));
     let rig = rig.restart();
     assert_eq!(rig.a.entries, [Entry { returns: 3, due: Time(77), redelivered: true, ..entry(9) }]);
     assert_eq!(rig.a.pages, []);
