@@ -193,7 +193,7 @@ impl Ready {
     }
 
     /// Writes out one page if more than `share` is in memory. Returns how many entries went.
-    pub fn spill<A>(&mut self, share: usize, now: Time, out: &mut impl Outlet<A>) -> usize {
+    pub fn spill<A>(&mut self, share: usize, is_disordered: bool, now: Time, out: &mut impl Outlet<A>) -> usize {
         let fresh: usize = self.lanes.iter().map(|lane| lane.fresh_weight).sum();
         let (part, weight): (_, fn(&Lane) -> usize) = if fresh > share {
             (Part::Fresh, |lane| lane.fresh_weight)
@@ -218,7 +218,8 @@ impl Ready {
             page.body_bytes += entry.message.body().len() as u64;
             page.expires = page.expires.min(entry.expires);
         }
-        if part == Part::Loose {
+        // What is due already must not be put off again.
+        if part == Part::Loose && is_disordered && page.expires > now {
             page.expires = page.expires.max(now + REREAD_INTERVAL);
         }
         self.insert_page(page);

@@ -30,7 +30,7 @@ impl<A: Copy> Queue<A> {
             let Some(share) = share else { return false };
             let slack = share.clamp(PAGE_BYTES_MIN, SPILL_SLACK);
             let share = slack + if self.settings.lazy { share.min(self.lazy_share()) } else { share };
-            match if self.ready.may_spill(share) { self.ready.spill(share, now, out) } else { 0 } {
+            match if self.ready.may_spill(share) { self.ready.spill(share, self.is_disordered, now, out) } else { 0 } {
                 0 => return false,
                 spilled => *budget = budget.saturating_sub(1 + spilled / 8),
             }

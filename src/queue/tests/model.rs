@@ -125,7 +125,8 @@ impl Model {
     pub fn hand_over(&mut self, keeper: Option<usize>, delivery: &Delivery) {
         let seq = number_of(&delivery.message);
         if self.arriving == Some(seq) {
-            assert_eq!(self.ready().len(), 1, "a new message went past the ones that wait");
+            let waits = |(other, item): &(u64, &Item)| *other != seq && item.expires > self.now;
+            assert!(!self.ready().iter().any(waits), "a new message went past the ones that wait");
         } else {
             assert!(!self.must_trim(), "a message was delivered before the queue was trimmed");
             let mut live = self.ready();
