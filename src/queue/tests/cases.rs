@@ -176,6 +176,17 @@ fn a_rejected_message_is_stored_as_dead_until_its_dead_letter_is_safe() {
 }
 
 #[test]
+fn a_spill_does_not_put_off_a_message_that_is_due() {
+    let (mut rig, mut ready) = (Rig::new(Settings::default()), ready::Ready::default());
+    for number in 1..=3000 {
+        let entry = rig.queue.entry(message(number, 4000), Traits::default(), Time(0));
+        ready.insert(Entry { expires: if number == 3000 { Time(5) } else { Time::NEVER }, ..entry }, true);
+    }
+    assert!(ready.spill(SHARE, true, Time(9), &mut rig.out) > 0);
+    assert!(ready.next_to_expire().is_some_and(|front| front.on_disk && front.deadline == Time(5)));
+}
+
+#[test]
 fn equal_consumers_take_turns() {
     let mut rig = Rig::new(Settings::default());
     (0..3).for_each(|address| _ = rig.queue.consume(address, Terms::default()));
