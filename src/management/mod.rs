@@ -5,7 +5,9 @@
 //!
 //! Each of these uses only those below it:
 //!
-//! - `api`, `metrics` and `console` answer requests, and `tasks` does the work between requests.
+//! - `api`, `metrics` and `console` answer requests, `tasks` does the work between requests, and `events`
+//!   feeds the event exchange.
+//! - `repair` reads and moves the messages of a queue.
 //! - `node` is the state that they share.
 //! - `definitions` reads and writes definitions as JSON, `stats` turns counters into rates, and `auth` identifies users.
 //! - `reactors` sends questions to the reactors, and `commits` brings changes of definitions back. `peers` sends
@@ -17,6 +19,8 @@ mod auth;
 mod commits;
 mod console;
 pub mod definitions;
+mod event_queue;
+mod events;
 mod groups;
 mod http;
 mod metrics;
@@ -24,6 +28,7 @@ mod node;
 mod peers;
 mod product;
 mod reactors;
+mod repair;
 mod stats;
 mod tasks;
 
@@ -36,15 +41,19 @@ use std::thread::{self, JoinHandle};
 use axum::routing::any;
 use tokio::sync::oneshot;
 
+pub use self::api::backup::MANIFEST as BACKUP_MANIFEST;
 pub use self::commits::Commits;
+pub use self::event_queue::Events;
 pub use self::http::listener::Endpoint;
 use self::node::Node;
 pub use self::stats::gauges::Gauges;
 use crate::catalog::{Change, MemoryLimit};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
+use crate::links::client::TlsLoader;
 use crate::reactor::ReactorHandle;
 use crate::reactor::peers::PeerHandle;
+use crate::store::backup::LiveDisk;
 use crate::system;
 
 pub struct Setup {
@@ -55,6 +64,7 @@ pub struct Setup {
     pub stored: Arc<Vec<Change>>,
     pub commits: Commits,
     pub gauges: Arc<Gauges>,
+    pub disk: LiveDisk,
     pub definitions_limit: MemoryLimit,
     /// The core of each reactor, if they are pinned.
     pub reactor_cores: Vec<usize>,
@@ -67,6 +77,10 @@ pub struct Setup {
     pub amqp_listeners: Vec<(&'static str, SocketAddr)>,
     /// Absent on a broker without peers.
     pub cluster: Option<(Arc<ClusterStatus>, PeerHandle)>,
+    /// Absent while the event exchange is off.
+    pub events: Option<Events>,
+    /// For the connections of shovels and federation.
+    pub load_tls: TlsLoader,
 }
 
 /// The control thread. Dropping this stops it and closes its connections.
@@ -95,7 +109,13 @@ impl ControlThread {
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("control".into()).spawn(move || {
             let _ = system::pin(&setup.own_cores);
-            let node = Arc::new(Node::new(setup, listeners));
+            let events = setup.events.take();
+            let node = Arc::new(Node::new(setup, listeners, events.as_ref().map(|it| it.sender.clone())));
+            if let Some(events) = events {
+                let known = events::Known::new(&node.catalog());
+                runtime.spawn(events::publish_events(node.clone(), events, known));
+            }
+            runtime.spawn(tasks::supervise_links(node.clone()));
             for listener in http_listeners {
                 let router = router(&node, listener.is_metrics_only);
                 runtime.spawn(listener.serve(router));

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::http::error::{Error, Result};
-use crate::amqp::ReplyCode;
+use crate::amqp::{Name, ReplyCode};
 use crate::catalog::{DefinitionCommand, Outcome};
 use crate::client::login::Login;
 use crate::cluster::queue_groups::GroupReport;
 use crate::ids::{ExchangeKey, QueueAddress, QueueId, VhostKey};
-use crate::message::{Entry, Message, StreamMessage};
+use crate::message::{Message, StreamMessage};
 use crate::queue::{Answer, Request};
 use crate::reactor::ReactorHandle;
 use crate::shard::report::{self, Detail, Listed, MemoryReport, QueueReport, ReactorReport, Slice, Totals};
@@ -54,9 +54,13 @@ impl Reactors {
         self.call(queue.reactor, |reply| ExternalCommand::Request { queue: queue.key, request, reply }).await
     }
 
-    pub async fn define(&self, commands: Vec<DefinitionCommand>) -> Result<Outcome> {
-        let commands = commands.into();
-        self.call(0, |reply| ExternalCommand::Define { commands, declarer: None, reply }).await
+    /// `user` is for the event exchange.
+    pub async fn define(&self, user: Option<Name>, commands: Vec<DefinitionCommand>) -> Result<Outcome> {
+        let compose = |reply| match user {
+            Some(user) => ExternalCommand::Visit(Box::new(move |shard| shard.define_as(user, commands, reply))),
+            None => ExternalCommand::Define { commands: commands.into(), declarer: None, reply },
+        };
+        self.call(0, compose).await
     }
 
     /// Returns whether the message was routed.
@@ -65,26 +69,6 @@ impl Reactors {
             // A publish has this code only for a queue on another node that cannot be reached.
             if error.code == ReplyCode::InternalError { Error::unavailable(error.reason) } else { error.into() }
         })
-    }
-
-    /// Gives their messages to those of a queue's entries that lack them, and drops the ones that have left meanwhile.
-    pub async fn read_messages(&self, queue: QueueAddress, entries: &mut Vec<Entry>) -> Result<()> {
-        let missing = entries.iter().filter(|entry| entry.message.is_none());
-        let (bytes, seqs): (_, Vec<_>) =
-            (missing.clone().map(Entry::loaded_bytes).sum(), missing.map(|it| it.seq).collect());
-        if !seqs.is_empty() {
-            let read = |reply| {
-                ExternalCommand::Visit(Box::new(move |shard| {
-                    report::read_messages(shard, queue.key, seqs, bytes, reply)
-                }))
-            };
-            let mut messages: BTreeMap<_, _> = self.call(queue.reactor, read).await?.into_iter().collect();
-            entries.retain_mut(|entry| {
-                entry.message = entry.message.take().or_else(|| messages.remove(&entry.seq)?);
-                entry.message.is_some()
-            });
-        }
-        Ok(())
     }
 
     /// Up to `count` messages of a stream. There is no list if the stream is not there, or its disk has failed.

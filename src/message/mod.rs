@@ -3,6 +3,7 @@
 
 mod entry;
 pub mod extra_keys;
+mod filter;
 mod options;
 pub mod pool;
 mod rewrite;
@@ -18,8 +19,9 @@ use smallvec::SmallVec;
 use triomphe::{Arc, UniqueArc};
 
 pub use self::entry::{DeathReason, Entry, Page};
+pub use self::filter::Filter;
 pub use self::options::{Expiration, IdCheck, PublishOptions, PublishedProperties, delay_of};
-pub use self::rewrite::{Death, Rewriter, queues_died_in};
+pub use self::rewrite::{Death, Rewriter, last_death_queue, queues_died_in};
 pub use self::run::{GATHERED_BYTES_MAX, RUN_MAX, Run};
 pub use self::stream::{OFFSET_HEADER, StreamAnswer, StreamFilter, StreamMessage, StreamQuery, offset_of};
 pub use self::taken_ids::{Fingerprint, IdMemory, Millis, TakenId, TakenIds};

@@ -24,11 +24,12 @@ mod publish_numbers;
 pub mod remote;
 mod stream;
 mod stream_options;
+mod survey;
 mod totals;
 
 use std::sync::Arc;
 
-pub use self::classic::{ClassicQueue, MessageState, Peek, PeekCursor};
+pub use self::classic::{CannotSpill, ClassicQueue};
 pub use self::command::{
     Answer, CREDIT, ConsumerEvent, ConsumerOptions, ConsumerState, Delivery, DeliveryNumber, Disposition,
     EnqueueResult, GetAckMode, Origin, Publish, QueueCommand, Recipient, ReplyTo, Request, Settlement,
@@ -45,6 +46,7 @@ pub use self::properties_max::{PropertiesMax, TooLarge};
 pub use self::publish_numbers::{PublishNumber, PublishNumbers};
 pub use self::stream::{NameDeletion, StoredOffset, StreamFigures, StreamPlace, StreamQueue};
 pub use self::stream_options::StreamOptions;
+pub use self::survey::{Located, MessageState, Position, Survey};
 use crate::catalog::{self, QueueRecord, QueueType, Settings};
 use crate::message::{Entry, Page};
 use crate::time::Time;
@@ -335,17 +337,6 @@ impl Queue {
             Self::Classic(queue) => queue.free_some(steps, effects),
             Self::Stream(stream) => stream.free_some(steps),
             Self::Delay(queue) => queue.free_some(steps, effects),
-        }
-    }
-
-    /// See [`ClassicQueue::peek`]. For a delay queue it shows the messages that wait in its exchange.
-    pub fn peek(&self, from: PeekCursor, skip: usize, count: usize) -> Peek {
-        match (self, from) {
-            (Self::Classic(queue), from) => queue.peek(from, skip, count),
-            (Self::Delay(queue), PeekCursor::Delayed(from)) => Peek::of_delayed(&queue.delayed, from, skip, count),
-            // Its messages are read by their offsets.
-            (Self::Stream(_), _) => Peek { total: 0, on_disk: 0, skipped: 0, entries: Vec::new(), next: None },
-            (Self::Delay(_), _) => unreachable!("a delay queue is asked only for its delayed messages"),
         }
     }
 

@@ -40,8 +40,11 @@ pub use self::resources::random;
 use self::startup::Recovered;
 use self::threads::{Http, Threads};
 pub use self::tls::TlsFiles;
+use crate::catalog::{Change, Definition, DefinitionCommand};
+use crate::links::settings::is_of_links;
 use crate::management::Commits;
-use crate::store::{Directory, Disk};
+use crate::store::Directory;
+use crate::store::backup::LiveDisk;
 
 /// A running broker. Dropping it closes its connections, writes what is left and waits for its threads.
 #[derive(Debug)]
@@ -63,7 +66,9 @@ impl Server {
         let first_definitions = FirstDefinitions::read(config, resources.definitions_limit)?;
 
         let (observer, commits) = Commits::open();
-        let directory = Directory::open(Arc::new(Disk), &config.data_dir).map_err(Error::new)?;
+        let disk = LiveDisk::new(&config.data_dir);
+        let directory = Directory::open(Arc::new(disk.clone()), &config.data_dir).map_err(Error::new)?;
+        disk.remove_leftovers();
         let clock_watcher = ClockWatcher::start(directory.clock_record())?;
         let Recovered { stored, reactors, group_store } =
             startup::recover(directory, &resources.settings(config), None, observer, &mut random)?;
@@ -71,6 +76,10 @@ impl Server {
         threads.spawn_group_store(group_store)?;
 
         let (commands, explanation) = first_definitions.plan(stored.iter())?;
+        // The control thread also looks after links. Without HTTP, no more can be defined than there are now.
+        let new = commands.iter().filter_map(|it| if let DefinitionCommand::Put(it) = it { Some(it) } else { None });
+        let is_link = |it: &Definition| matches!(it, Definition::Parameter(it) if is_of_links(&it.component));
+        let has_links = stored.iter().map(Change::definition).chain(new).any(is_link);
         drop(first_definitions);
         // A change of definitions is answered only once every reactor has applied it. So this also waits until all have
         // started, and must be done even if there is nothing to define.
@@ -83,9 +92,9 @@ impl Server {
 
         let mut listeners = Listeners::bind(&config.listeners(), resources.certificates.as_ref())?;
         let endpoints = std::mem::take(&mut listeners.http);
-        if !endpoints.is_empty() {
+        if !endpoints.is_empty() || has_links || config.event_exchange {
             let amqp_listeners = listeners::amqp_protocols(&listeners.addresses);
-            let http = Http { endpoints, amqp_listeners, stored, commits, gauges, cluster: None };
+            let http = Http { endpoints, amqp_listeners, stored, commits, gauges, disk, cluster: None };
             threads.serve_http(config, &resources, http)?;
         }
         threads.serve_amqp(&mut listeners, &resources)?;
@@ -118,6 +127,7 @@ impl Server {
 mod tests {
     use super::*;
     use crate::catalog;
+    use crate::store::Disk;
 
     #[test]
     fn http_is_served_only_when_asked_for() {

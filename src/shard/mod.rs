@@ -45,16 +45,19 @@ use self::peers::counts::Counts;
 pub use self::peers::counts::fuzz as fuzz_count_frame;
 use self::peers::sessions::Sessions;
 use self::queues::Queues;
+pub use self::queues::{QueueAccess, QueueInstance};
 use self::shutdown::Shutdown;
-use crate::catalog::{Change, DefinitionsWriter};
+use crate::amqp::{Exception, Name};
+use crate::catalog::{Change, DefinitionCommand, DefinitionsWriter, Outcome};
 use crate::cluster::ClusterStatus;
 use crate::cluster::group::{self, CatalogGroup};
+use crate::context::events::{Event, EventSink};
 use crate::context::meters::Meters;
 use crate::context::{ClusterContext, Command, PendingDefinition, ShardContext, Stopwatch, TURN_BUDGET};
-use crate::ids::ConnectionId;
-use crate::message::{GATHERED_BYTES_MAX, IdMemory, pool};
+use crate::ids::{ConnectionId, QueueAddress, QueueKey};
+use crate::message::{GATHERED_BYTES_MAX, IdMemory, Message, PublishOptions, pool};
 use crate::protocol::amqp091::{Connection, OutputBuffer};
-use crate::protocol::{SocketAction, SocketInfo};
+use crate::protocol::{LocalLink, SocketAction, SocketInfo};
 use crate::store::{Batch, PagerAnswer, RecoveredQueue};
 use crate::time::{Time, WallOffset};
 
@@ -132,6 +135,20 @@ impl Shard {
         self.context.budget.read_stopwatch()
     }
 
+    /// `instance_id` is random, and the same for all shards. `events` turns the event exchange on.
+    pub fn set_identity(&mut self, instance_id: u64, events: Option<EventSink>) {
+        (self.context.instance_id, self.context.events) = (instance_id, events);
+    }
+
+    /// Like [`ExternalCommand::Define`], and names the user in the events.
+    pub fn define_as(&mut self, user: Name, commands: Vec<DefinitionCommand>, reply: Callback<Outcome>) {
+        let command = self.calls.define(commands.into(), None, reply);
+        if let Command::Define(job) = &command {
+            self.context.report(|| Event::Identified(job.waiter.asker(), Some(user)));
+        }
+        self.context.outboxes.local().push(command);
+    }
+
     pub fn share_id_memory(&mut self, memory: Arc<IdMemory>) {
         self.queues.share_id_memory(memory);
     }
@@ -206,6 +223,15 @@ impl Shard {
     /// `token` is the reactor's name for the socket.
     pub fn accept(&mut self, socket: SocketInfo, token: usize) -> ConnectionId {
         self.connections.accept(socket, token, &mut self.context)
+    }
+
+    /// Like [`Shard::accept`], for one of the broker's own links.
+    pub fn accept_link(&mut self, LocalLink { name, user }: LocalLink, token: usize) -> ConnectionId {
+        let address = (std::net::Ipv4Addr::LOCALHOST, 0).into();
+        let id =
+            self.accept(SocketInfo { remote: address, local: address, tls: None, reached_file_limit: None }, token);
+        self.connections.with(id, &mut self.context, |it, _| (it.info.name, it.info.link_user) = (name, Some(user)));
+        id
     }
 
     /// Takes bytes from a connection's socket, all of them.
@@ -312,6 +338,22 @@ impl Shard {
     pub fn receive_external(&mut self, command: ExternalCommand) {
         dispatch::handle_external(self, command);
         dispatch::drain_commands(self);
+    }
+
+    /// For a visit. There is none if the queue is not on this reactor.
+    pub fn access(&mut self, queue: QueueKey) -> Option<QueueAccess<'_>> {
+        self.queues.access(queue, &mut self.calls, &mut self.context)
+    }
+
+    /// For a visit: publishes to one queue, without routing or checks. The reply says whether the queue exists.
+    pub fn enqueue(
+        &mut self,
+        queue: QueueAddress,
+        message: Message,
+        options: PublishOptions,
+        reply: Callback<Result<bool, Exception>>,
+    ) {
+        self.calls.enqueue(queue, message, options, reply, &mut self.context);
     }
 
     /// The commands that wait for room in another reactor's ring.

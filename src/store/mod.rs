@@ -12,11 +12,13 @@
 //! - `groups` is a store of its own, for the replicated queues of all reactors.
 //! - `id_files` holds the message ids that queues still need when the log has let go of them.
 //! - `inspection` looks at a directory for a node that has yet to decide whether it may run.
+//! - `backup` copies a directory that is in use.
 //! - `recovery` reads what earlier runs left.
 //!
 //! Everything here blocks, and runs on the thread that calls it. Nothing here starts a thread or acts on a clock, so a
 //! simulation can step both halves in any order.
 
+pub mod backup;
 mod batch;
 mod clock_record;
 mod definitions;

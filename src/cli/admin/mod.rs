@@ -2,13 +2,17 @@
 
 mod api;
 mod arguments;
+mod backup;
 mod change;
 mod cluster;
 mod import;
+mod migrate;
 mod offsets;
 mod output;
 mod password;
+mod progress;
 mod recover;
+mod repair;
 mod view;
 
 pub use self::arguments::Command;
@@ -26,11 +30,24 @@ impl Command {
                 Addition::Vhost(vhost) => change::add_vhost(vhost),
                 Addition::Permission(permission) => change::add_permission(permission),
                 Addition::Policy(policy) => change::add_policy(policy),
+                Addition::Shovel(it) => {
+                    change::add_link("shovel", it.target(), &it.vhost, &it.name, it.definition.as_deref())
+                }
+                Addition::Upstream(it) => {
+                    change::add_link("federation-upstream", it.target(), &it.vhost, &it.name, it.definition.as_deref())
+                }
             },
             Self::Remove(remove) => change::remove(remove),
+            Self::Restart(restart) => change::restart(restart),
             Self::Import(import) => import::import(import),
+            Self::Migrate(migrate) => migrate::migrate(migrate),
             Self::Export(export) => change::export(export),
             Self::Purge(purge) => change::purge(purge),
+            Self::Find(find) => repair::find(find),
+            Self::Move(command) => repair::move_to(command),
+            Self::Discard(discard) => repair::discard(discard),
+            Self::Redrive(redrive) => repair::redrive(redrive),
+            Self::Backup(backup) => backup::backup(backup),
             Self::Offsets(command) => offsets::offsets(command),
             Self::Cluster(cluster) => match &cluster.command {
                 ClusterCommand::Status(status) => cluster::status(status),

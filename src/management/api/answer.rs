@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::gather::PeerRow;
 use super::request::ApiRequest;
 use super::{
-    channels, cluster, connections, consumers, drops, exchanges, nodes, overview, peek, queues, streams, vhosts,
+    channels, cluster, connections, consumers, drops, exchanges, links, nodes, overview, peek, queues, repair, streams,
+    vhosts,
 };
 use crate::management::groups;
 use crate::management::http::error::{Error, Result};
@@ -46,6 +47,8 @@ fn restore(node: Arc<Node>, topic: &Topic, Caller { user, parts, query }: Caller
     let needed = match topic {
         Topic::Connection | Topic::CloseConnection { .. } => Some("connection"),
         Topic::CloseConnectionsOfUser { .. } => Some("user"),
+        Topic::Repair { .. } if request.optional("vhost").is_none() => Some("vhost"),
+        Topic::Repair { .. } => Some("queue"),
         Topic::Channel => Some("channel"),
         _ => None,
     };
@@ -63,6 +66,7 @@ async fn part(request: &ApiRequest, topic: Topic) -> Result<Vec<u8>> {
         Topic::Exchanges => json(exchanges::own_part(request).await?),
         Topic::Queues { ids, is_single } => json(queues::own_part(request, &ids, is_single).await?),
         Topic::Peek { id } => json(peek::own_part(request, id).await?),
+        Topic::Repair { repair, input } => json(repair::own_part(request, repair, input).await?),
         Topic::StreamOffsets { id } => json(streams::own_offsets(request, streams::own(request, id)?).await?),
         Topic::DeleteStreamOffset { id, name } => {
             json(streams::delete_own_offset(request, streams::own(request, id)?, name.0).await?)
@@ -72,6 +76,8 @@ async fn part(request: &ApiRequest, topic: Topic) -> Result<Vec<u8>> {
         Topic::Connection => json(connections::describe_own(request).await?),
         Topic::CloseConnection { reason } => json(connections::close_own(request, &reason).await?),
         Topic::CloseConnectionsOfUser { reason } => json(connections::close_all_own(request, &reason).await?),
+        Topic::Links(list) => json(links::own_part(request, list)?),
+        Topic::RestartLink => json(links::restart_own(request)?),
         Topic::Channels => json(PeerRow::list(request, &channels::own_rows(request).await?)?),
         Topic::Channel => json(channels::describe_own(request).await?),
         Topic::Consumers { queue } => json(consumers::own_part(request, queue).await?),

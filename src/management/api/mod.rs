@@ -7,6 +7,7 @@
 //! In a cluster, a handler that shows figures uses `gather` to get those of the other nodes, where `answer` gives them.
 
 pub mod answer;
+pub mod backup;
 pub mod bindings;
 pub mod channels;
 pub mod cluster;
@@ -22,6 +23,7 @@ pub mod gather;
 pub mod health;
 pub mod history;
 pub mod limits;
+pub mod links;
 pub mod listing;
 pub mod memory;
 pub mod messages;
@@ -33,6 +35,7 @@ pub mod permissions;
 pub mod policies;
 pub mod queues;
 pub mod quorum_health;
+pub mod repair;
 pub mod replicas;
 pub mod request;
 mod routes;

@@ -6,9 +6,9 @@ use std::pin::Pin;
 
 use super::request::ApiRequest;
 use super::{
-    bindings, channels, cluster, connections, consumers, definitions, deprecated, drops, exchanges, explain, health,
-    history, limits, messages, nodes, overview, parameters, peek, permissions, policies, queues, quorum_health,
-    replicas, streams, users, vhosts,
+    backup, bindings, channels, cluster, connections, consumers, definitions, deprecated, drops, exchanges, explain,
+    health, history, limits, links, messages, nodes, overview, parameters, peek, permissions, policies, queues,
+    quorum_health, repair, replicas, streams, users, vhosts,
 };
 use crate::management::auth::role::Role;
 use crate::management::http::error::Reply;
@@ -78,6 +78,10 @@ pub static ROUTES: &[Route] = routes! {
         GET "queues/:vhost/:queue/bindings" => bindings::to_queue,
         POST "queues/:vhost/:queue/get" => messages::get,
         GET "queues/:vhost/:queue/peek" => peek::queue,
+        POST "queues/:vhost/:queue/find" => repair::find,
+        POST "queues/:vhost/:queue/move" => repair::move_to,
+        POST "queues/:vhost/:queue/discard" => repair::discard,
+        POST "queues/:vhost/:queue/redrive" => repair::redrive,
         GET "queues/:vhost/:queue/offsets" => streams::offsets,
         DELETE "queues/:vhost/:queue/offsets/:name" => streams::delete_offset,
         GET "queues/quorum/:vhost/:queue/status" => replicas::status,
@@ -101,6 +105,13 @@ pub static ROUTES: &[Route] = routes! {
         GET "channels/:channel" => channels::show,
         GET "consumers" => consumers::list,
         GET "consumers/:vhost" => consumers::list,
+
+        GET "shovels" => links::shovels,
+        GET "shovels/:vhost" => links::shovels,
+        GET "federation-links" => links::federation,
+        GET "federation-links/state/down" => links::federation_down,
+        GET "federation-links/:vhost" => links::federation,
+        GET "federation-links/:vhost/state/down" => links::federation_down,
 
         GET "aliveness-test/:vhost" => health::responsive,
         GET "healthchecks/node" => health::responsive,
@@ -130,6 +141,11 @@ pub static ROUTES: &[Route] = routes! {
         GET "parameters/:component" => parameters::list,
         GET "parameters/:component/:vhost" => parameters::list,
         GET "parameters/:component/:vhost/:name" => parameters::show,
+        PUT "parameters/:component/:vhost/:name" => parameters::put,
+        DELETE "parameters/:component/:vhost/:name" => parameters::delete,
+        DELETE "shovels/vhost/:vhost/:name" => links::delete_shovel,
+        DELETE "shovels/vhost/:vhost/:name/restart" => links::restart,
+        DELETE "federation-links/vhost/:vhost/:id/:node/restart" => links::restart,
     }
     Monitoring {
         GET "nodes" => nodes::list,
@@ -137,6 +153,7 @@ pub static ROUTES: &[Route] = routes! {
         GET "nodes/:node/memory" => nodes::memory,
         GET "reactors" => nodes::reactors,
         GET "cluster" => cluster::show,
+        GET "shovels/vhost/:vhost/:name" => links::show_shovel,
     }
     Administrator {
         PUT "cluster/nodes/:node" => cluster::add,
@@ -186,8 +203,8 @@ pub static ROUTES: &[Route] = routes! {
         GET "global-parameters/:name" => parameters::show,
         PUT "global-parameters/:name" => parameters::put_global,
         DELETE "global-parameters/:name" => parameters::delete,
-        DELETE "parameters/:component/:vhost/:name" => parameters::delete,
 
+        GET "backup" => backup::download,
         GET "definitions" => definitions::export,
         GET "definitions/:vhost" => definitions::export,
         POST "definitions" => definitions::import,

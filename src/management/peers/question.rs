@@ -41,6 +41,7 @@ pub enum Topic {
     Exchanges,
     Queues { ids: Vec<u64>, is_single: bool },
     Peek { id: u64 },
+    Repair { repair: Repair, input: Map<String, Value> },
     StreamOffsets { id: u64 },
     DeleteStreamOffset { id: u64, name: ExactName },
     Drops,
@@ -52,6 +53,26 @@ pub enum Topic {
     Channel,
     Consumers { queue: Option<u64> },
     ActiveConsumers { ids: Vec<u64> },
+    Links(LinkList),
+    RestartLink,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkList {
+    Shovels,
+    Federation,
+    /// The federation links that are neither starting nor running.
+    FederationDown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Repair {
+    Find,
+    Move,
+    Discard,
+    Redrive,
 }
 
 /// An HTTP request whose login, role and vhost have been checked on the node that got it.

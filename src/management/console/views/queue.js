@@ -1,5 +1,6 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { getMessages, publish } from "../actions/messages.js";
+import { repair } from "../actions/repair.js";
 import { remove } from "../common/api.js";
 import { features } from "../common/columns.js";
 import { h } from "../common/dom.js";
@@ -111,6 +112,7 @@ function actions(vhost, name, takers) {
     );
   return [
     button("Show on map", () => go(["map"], { vhost, selected: `queue:${name}` })),
+    button("Find and repair", () => repair(vhost, name)),
     takers,
     button("Delete", destroy, "danger"),
     button("Publish", () => publish(vhost, "", { key: name }), "primary"),
