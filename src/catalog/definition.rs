@@ -81,7 +81,7 @@ pub struct Parameter {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LinkGrant {
-    /// Whose rights the link has on this broker. An import gives it the empty name, which stands for the broker itself.
+    /// Whose rights the link has on this broker. The `definitions` file gives it the empty name, which stands for the broker itself.
     pub creator: Name,
     /// It is random, and stays when the parameter is replaced. It makes the names of the link's queues unique.
     pub id: u64,

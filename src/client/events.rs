@@ -4,6 +4,7 @@ use super::Client;
 use super::consumers::Subscription;
 use crate::amqp::{TableBuilder, Value};
 use crate::context::ShardContext;
+use crate::context::events::Event;
 use crate::ids::ChannelId;
 
 impl Client {
@@ -38,6 +39,11 @@ impl Client {
             out.put("prefetch_count", Value::Int(it.prefetch.into()))
                 .put("arguments", Value::Table(it.arguments.view()));
         });
+    }
+
+    pub(super) fn report_deleting(&self, queue: &[u8], is_waiting: bool, shard: &ShardContext) {
+        let (vhost, user) = (&self.vhost_name, &self.login.user);
+        shard.report(|| Event::Deleting { vhost: vhost.clone(), queue: queue.into(), user: user.clone(), is_waiting });
     }
 
     pub(super) fn announce_purge(&self, queue: &[u8], count: u64, shard: &ShardContext) {

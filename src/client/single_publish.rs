@@ -33,7 +33,8 @@ impl SinglePublish {
         publisher.check_access(login, &shard.catalog)?;
         // There is no connection to block, and the caller should not wait without an end.
         let alarms = shard.backpressure.alarms;
-        if alarms.any() {
+        // Only the broker itself has the empty name, and its event of an alarm comes when that has begun.
+        if alarms.any() && !(login.user.is_empty() && envelope.routing_key.starts_with(b"alarm.")) {
             return Err(ReplyCode::PreconditionFailed.because(format!("publishing is blocked: {}", alarms.reason())));
         }
         let properties = PublishedProperties::parse(envelope.properties)

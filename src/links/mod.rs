@@ -4,14 +4,15 @@
 //! Each of these uses only those below it:
 //!
 //! - `supervisor` runs on the control thread. It starts and stops links as definitions and nodes change.
+//! - `runner` is the task of one link on the links' thread: it connects, reconnects and stops. `events` announces that.
 //! - `plan` finds the links that the catalog asks for.
-//! - `runner` is the task of one link on the links' thread: it connects, reconnects and stops.
 //! - `shovel`, `exchange` and `queue` say what each kind of link declares, and what it changes in a message.
 //! - `settings` reads parameters, and `status` is what a link shares with other threads.
 //! - `pump` moves messages between two connections, and `client` is one connection. `leveret migrate` uses these too.
 
 pub mod client;
 mod driver;
+mod events;
 mod exchange;
 mod plan;
 pub mod pump;

@@ -14,12 +14,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::client::{Connection, Dialler, Failure, race};
 use super::driver::{Driver, Next};
-use super::exchange;
 use super::plan::{Kind, Plan, Work};
 use super::pump::{AckMode, Broken, Pump, Refusal, SharedBudget};
 use super::settings::DeleteAfter;
 use super::status::{Shared, State, Status};
+use super::{events, exchange};
 use crate::amqp::method::{ConfirmSelect, ExchangeDelete, QueueDelete};
+use crate::context::events::EventSink;
 
 /// After failures in a row, the wait grows from the link's own delay to this.
 const RECONNECT_MAX: Duration = Duration::from_secs(10);
@@ -68,11 +69,13 @@ pub struct Runner {
     pub budget: Arc<SharedBudget>,
     /// Wakes the supervisor.
     pub on_finished: Arc<Notify>,
+    pub events: Option<EventSink>,
 }
 
 impl Runner {
     pub async fn run(self, mut stop: oneshot::Receiver<Ending>) {
         *self.shared.status() = Status::new(State::Starting);
+        self.announce(&State::Starting);
         let mut progress = Progress::default();
         let lifetime = match &self.plan.work {
             Work::Shovel(shovel) => shovel.settings.delete_after_duration,
@@ -99,6 +102,10 @@ impl Runner {
         }
     }
 
+    fn announce(&self, state: &State) {
+        self.events.iter().for_each(|sink| sink(events::status(&self.plan, state)));
+    }
+
     fn set_state(&self, state: State) {
         let mut status = self.shared.status();
         if status.state == state {
@@ -106,10 +113,16 @@ impl Runner {
         }
         let (link, vhost) = (&self.plan.transfer.login.label, self.plan.subject.vhost.to_string());
         match (&state, &status.state) {
-            (State::Failed(reason), _) => tracing::warn!(link, vhost, reason, "a link is down"),
+            (State::Failed(reason), _) => {
+                tracing::warn!(link, vhost, reason, "a link is down");
+                self.announce(&state);
+            }
+            (_, State::Starting | State::Failed(_)) => {
+                tracing::info!(link, vhost, "a link is running");
+                self.announce(&state);
+            }
             // A destination that is nearly full refuses and takes in turns.
             (State::Blocked(reason), _) => tracing::debug!(link, vhost, reason, "a link is blocked"),
-            (State::Running, State::Starting | State::Failed(_)) => tracing::info!(link, vhost, "a link is running"),
             _ => {}
         }
         (status.state, status.since) = (state, SystemTime::now());

@@ -283,6 +283,8 @@ impl UpstreamSettings {
         // Bindings are always sent without waiting, and on the link's one channel.
         keys.flag("bind-nowait")?;
         keys.choice("channel-use-mode", &["multiple", "single"])?;
+        // RabbitMQ 3 takes it, for mirroring that policies have long since replaced.
+        keys.name("ha-policy")?;
         let settings = Self {
             uris,
             exchange: keys.name("exchange")?.filter(|name| !name.is_empty()),
@@ -327,7 +329,7 @@ pub fn check(component: &[u8], vhost: &Name, value: &Json) -> Result<Vec<Name>> 
     let (uris, default) = if component == SHOVEL.as_bytes() {
         ShovelSettings::read(value).map(|it| ([it.source_uris, it.destination_uris].concat(), "/".into()))?
     } else if component == UPSTREAM.as_bytes() {
-        (UpstreamSettings::read(value)?.uris, vhost.clone())
+        ([UpstreamSettings::read(value)?.uris, vec![Uri::local()]].concat(), vhost.clone())
     } else {
         return read_set(value).map(|_| Vec::new());
     };

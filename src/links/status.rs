@@ -24,6 +24,27 @@ pub enum State {
     Paused(String),
 }
 
+impl State {
+    /// RabbitMQ's word for it, where that has one.
+    pub fn name(&self, is_shovel: bool) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Blocked(_) => "blocked",
+            Self::Failed(_) if is_shovel => "terminated",
+            Self::Failed(_) => "error",
+            Self::Paused(_) => "paused",
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Starting | Self::Running => None,
+            Self::Blocked(reason) | Self::Failed(reason) | Self::Paused(reason) => Some(reason),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Status {
     pub state: State,

@@ -17,11 +17,12 @@ use super::client::Dialler;
 use super::plan::{Kind, Plan, Planner, Subject, Work};
 use super::pump::SharedBudget;
 use super::runner::{Ending, Runner};
-use super::settings;
 use super::status::{BindingKeys, Shared, State, Status};
+use super::{events, settings};
 use crate::amqp::Name;
 use crate::catalog::{Catalog, Change, Definition, Parameter};
 use crate::cluster::ClusterStatus;
+use crate::context::events::EventSink;
 use crate::ids::QueueKey;
 use crate::shard::{ExternalCommand, report};
 use crate::system;
@@ -92,6 +93,7 @@ pub struct Supervisor {
     dialler: Arc<Dialler>,
     budget: Arc<SharedBudget>,
     cluster: Option<Arc<ClusterStatus>>,
+    events: Option<EventSink>,
     cores: Vec<usize>,
     thread: Option<LinksThread>,
     /// All links of the broker, on whichever node they run.
@@ -112,11 +114,18 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// `cores` are those that the links' thread may use. All links together hold about `bytes_max` of messages at most.
-    pub fn new(dialler: Dialler, cluster: Option<Arc<ClusterStatus>>, cores: Vec<usize>, bytes_max: usize) -> Self {
+    pub fn new(
+        dialler: Dialler,
+        cluster: Option<Arc<ClusterStatus>>,
+        events: Option<EventSink>,
+        cores: Vec<usize>,
+        bytes_max: usize,
+    ) -> Self {
         Self {
             dialler: Arc::new(dialler),
             budget: SharedBudget::new(bytes_max),
             cluster,
+            events,
             cores,
             thread: None,
             links: BTreeMap::new(),
@@ -224,6 +233,9 @@ impl Supervisor {
         for mut link in old {
             let heir = links.iter().find(|it| it.plan.inherits_queue(&link.plan));
             link.stop(if heir.is_some() { Ending::KeepQueue } else { Ending::DeleteQueue });
+            if link.is_here && links.iter().all(|it| it.plan.id != link.plan.id) {
+                self.events.iter().for_each(|sink| sink(events::removed(&link.plan)));
+            }
         }
         if links.is_empty() {
             return;
@@ -267,6 +279,7 @@ impl Supervisor {
             dialler: self.dialler.clone(),
             budget: self.budget.clone(),
             on_finished: self.wake.clone(),
+            events: self.events.clone(),
         };
         let previous = self.tasks.remove(&link.plan.id);
         let task = thread.runtime.spawn(async move {

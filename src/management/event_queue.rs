@@ -38,6 +38,6 @@ impl EventSender {
 
     pub fn sink(&self) -> EventSink {
         let sender = self.clone();
-        Box::new(move |event| sender.send(event))
+        Arc::new(move |event| sender.send(event))
     }
 }

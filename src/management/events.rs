@@ -12,7 +12,7 @@ use super::event_queue::Events;
 use super::node::Node;
 use crate::amqp::{Name, OwnedTable, Properties, TableBuilder, Value};
 use crate::catalog::{
-    Catalog, Change, Definition, DefinitionCommand, EVENT_EXCHANGE, Exchange, Flags, RoutingInput, User, Vhost,
+    Catalog, Change, Changes, Definition, DefinitionCommand, EVENT_EXCHANGE, Exchange, Flags, RoutingInput, User, Vhost,
 };
 use crate::client::login::Login;
 use crate::context::events::{Asker, Event};
@@ -138,8 +138,38 @@ fn write_headers(definition: &Definition, out: &mut TableBuilder) {
     }
 }
 
+/// The users of this node who wait for the deletion of a queue, by its vhost and name.
+#[derive(Default)]
+struct Deleters(BTreeMap<(Name, Name), Vec<Name>>);
+
+impl Deleters {
+    fn follow(&mut self, queue: (Name, Name), user: Name, is_waiting: bool) {
+        let mut users = self.0.remove(&queue).unwrap_or_default();
+        if is_waiting {
+            users.push(user);
+        } else if let Some(index) = users.iter().position(|it| *it == user) {
+            users.remove(index);
+        }
+        if !users.is_empty() {
+            self.0.insert(queue, users);
+        }
+    }
+
+    /// The user who waits for this commit, if any does.
+    fn take(&mut self, mut changes: Changes) -> Option<Name> {
+        if self.0.is_empty() {
+            return None;
+        }
+        changes.find_map(|change| match &change {
+            Change::Delete(Definition::Queue(it)) => self.0.remove(&(it.vhost.clone(), it.name.clone()))?.pop(),
+            _ => None,
+        })
+    }
+}
+
 pub async fn publish_events(node: Arc<Node>, Events { sender, mut receiver }: Events, mut known: Known) {
     let (room, mut users) = (Arc::new(Semaphore::new(PUBLISHING_MAX)), BTreeMap::new());
+    let mut deleters = Deleters::default();
     while let Some(event) = receiver.recv().await {
         match event {
             Event::Ready(key, headers) => {
@@ -147,14 +177,18 @@ pub async fn publish_events(node: Arc<Node>, Events { sender, mut receiver }: Ev
             }
             Event::Identified(asker, Some(user)) => drop(users.insert(asker, user)),
             Event::Identified(asker, None) => drop(users.remove(&asker)),
+            Event::Deleting { vhost, queue, user, is_waiting } => deleters.follow((vhost, queue), user, is_waiting),
             Event::Commit(changes, asker) => {
-                let user = asker.and_then(|it| match it {
-                    Asker::Connection(_) => users.get(&it).cloned(),
-                    _ => users.remove(&it),
-                });
+                let user = match asker {
+                    Some(it @ Asker::Connection(_)) => users.get(&it).cloned(),
+                    Some(it @ Asker::Call(_)) => users.remove(&it),
+                    Some(Asker::Broker) => None,
+                    Some(Asker::Deleter) | None => deleters.take(changes.clone()),
+                };
+                let is_own = user.is_some() || asker.is_some_and(|it| it != Asker::Deleter);
                 let user = user.filter(|user: &Name| !user.is_empty()).unwrap_or_else(|| NO_USER.into());
                 for change in changes {
-                    for key in known.follow(&change).into_iter().filter(|_| asker.is_some()) {
+                    for key in known.follow(&change).into_iter().filter(|_| is_own) {
                         if matches!(change.definition(), Definition::Vhost(it) if key == "vhost.created" && *it.name == *b"/")
                         {
                             let exchange = Definition::Exchange(Arc::new(Exchange::for_events()));
@@ -201,7 +235,7 @@ async fn publish(node: &Node, room: &Arc<Semaphore>, key: &str, write: impl FnOn
     if properties.len() <= Properties::LEN_MAX {
         let (exchange, routing_key) = (EVENT_EXCHANGE.as_bytes(), key.as_bytes());
         let message = Message::new(Envelope { exchange, routing_key, annotations: &[], properties: &properties }, &[]);
-        // A full queue or an alarm refuses it, and nobody is there to be told.
+        // A full queue or an alarm may refuse it, and nobody is there to be told.
         let reply = Box::new(move |_| drop(permit));
         node.reactors.send_to_shard(0, ExternalCommand::Publish { login, message, reply });
     }

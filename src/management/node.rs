@@ -116,9 +116,10 @@ impl Node {
         // That is an eighth of the memory limit.
         let link_bytes = setup.definitions_limit.bytes / 4;
         let status = setup.cluster.as_ref().map(|(status, _)| status.clone());
+        let sink = events.as_ref().map(EventSender::sink);
         Self {
             events,
-            links: Mutex::new(Supervisor::new(dialler, status, setup.own_cores, link_bytes)),
+            links: Mutex::new(Supervisor::new(dialler, status, sink, setup.own_cores, link_bytes)),
             are_commits_urgent: setup.commits.is_urgent,
             name: setup.cluster.as_ref().map_or(NODE.into(), |(status, _)| full_name(&status.name).into()),
             peers: setup.cluster.map(|(status, thread)| Arc::new(Peers::new(status, thread))),

@@ -128,8 +128,9 @@ impl Threads {
     }
 
     pub fn spawn_monitor(&mut self, config: &Config) -> Result<Arc<Gauges>, Error> {
-        let mut monitor =
-            Monitor::new(config, self.reactor_handles.clone(), self.store_gauges.clone()).map_err(Error::new)?;
+        let events = self.events.as_ref().map(|events| events.sender.sink());
+        let mut monitor = Monitor::new(config, self.reactor_handles.clone(), self.store_gauges.clone(), events)
+            .map_err(Error::new)?;
         monitor.check();
         let gauges = monitor.gauges.clone();
         self.spawn_watcher("monitor", move |stop| monitor.run(stop))?;

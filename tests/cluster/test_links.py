@@ -1,5 +1,8 @@
 """A link runs on one node, and an event is published by one."""
 
+import pytest
+from pika.exceptions import ChannelClosedByBroker
+
 from processes import eventually
 
 QUORUM = {"x-queue-type": "quorum"}
@@ -42,3 +45,28 @@ def test_links_move_when_their_node_dies(make_cluster):
     cluster.start(cluster[name])
     eventually(lambda: runners(survivor, "shovels", "state"), [name])
     eventually(lambda: survivor.get("queues/%2F/in")["consumers"], 1)
+
+
+def test_a_deleted_queue_has_one_event_that_names_the_user(make_cluster):
+    cluster = make_cluster(config="event_exchange = true\n")
+    first, second, third = cluster.start()
+    channel = first.channel()
+    channel.queue_declare("events", durable=True)
+    channel.queue_bind("events", "amq.rabbitmq.event", "queue.deleted")
+    for name, arguments in ("classic", {}), ("quorum", QUORUM), ("over-http", {}), ("own", QUORUM):
+        channel.queue_declare(name, durable=True, arguments=arguments)
+    channel.basic_consume("classic", print)
+    with pytest.raises(ChannelClosedByBroker, match="in use"):
+        third.channel().queue_delete("classic", if_unused=True)
+    for name in "classic", "quorum":
+        second.channel().queue_delete(name)
+    third.api("DELETE", "queues/%2F/over-http")
+    channel.queue_delete("own")
+    eventually(lambda: channel.queue_declare("events", passive=True).method.message_count, 4)
+    events = [channel.basic_get("events", auto_ack=True)[1].headers for _ in range(4)]
+    assert {it["name"]: (it["node"], it["user_who_performed_action"]) for it in events} == {
+        "classic": ("leveret@b", "guest"),
+        "quorum": ("leveret@b", "guest"),
+        "over-http": ("leveret@c", "guest"),
+        "own": ("leveret@a", "guest"),
+    }

@@ -112,6 +112,33 @@ def test_who_may_make_a_link_and_whose_rights_it_has(here):
     assert (total(here, "own-in"), total(here, "own-out")) == (1, 0)
 
 
+def shovel_entry(vhost, **keys):
+    value = {"src-uri": f"amqp:///{vhost}", "dest-uri": f"amqp:///{vhost}", "reconnect-delay": 0.1, **QUEUES, **keys}
+    return {"vhost": vhost, "component": "shovel", "name": "s", "value": value}
+
+
+def test_an_imported_link_has_the_rights_of_its_importer_and_keeps_them(here):
+    ch = here.vhost("shop")
+    fill(ch, "in", ["m"])
+    file, importer = {"parameters": [shovel_entry("shop")]}, here.user("importer", "administrator")
+    [warning] = here.api("POST", "definitions?report=true", file, auth=importer)["warnings"]
+    assert "until they may connect to vhost 'shop'" in warning["message"]
+    here.shovel_is("terminated", "refused for user 'importer'")
+    here.user("importer", "administrator", "shop", read="^out$")
+    here.api("POST", "definitions", here.get("definitions"))
+    here.shovel_is("terminated", "read access to queue 'in'")
+    assert ch.depth("in") == 1
+    here.api("DELETE", "users/importer")
+    here.api("POST", "definitions", file)
+    assert ch.take("out").text == "m"
+
+
+def test_an_importer_may_enter_the_new_vhosts_of_links(here):
+    here.api("POST", "definitions", {"vhosts": [{"name": "a"}, {"name": "b"}], "parameters": [shovel_entry("a")]})
+    here.shovel_is("running")
+    assert [it["vhost"] for it in here.get("permissions")] == ["/", "a"]
+
+
 def test_an_administrators_shovel_keeps_the_user_id(here):
     here.user("clerk")
     fill(here.channel(login="clerk:sesame"), "in", ["m"], user_id="clerk")
@@ -136,6 +163,8 @@ def test_parameters_from_before_links_stay_paused_until_they_are_put_or_imported
     site.shovel_is("paused", "put or imported again")
     assert [link["status"] for link in site.get("federation-links")] == ["paused"]
     site.api("DELETE", "shovels/vhost/%2F/s/restart")
+    (site.home / "links.json").write_text(json.dumps({"parameters": site.get("definitions")["parameters"]}))
+    site.config = 'definitions = "links.json"'
     site.crash()
     site.shovel_is("paused")
     assert (site.ch.depth("in"), len(site.get("connections"))) == (1, 1)
@@ -249,6 +278,45 @@ def test_events_that_rabbitmq_misses_or_repeats(start_site):
     expected += [("consumer.deleted", "closed"), ("consumer.deleted", "orphaned")]
     assert sorted(seen) == sorted(expected)
     assert {it.headers["user_who_performed_action"] for it in events} == {"guest"}
+
+
+def test_links_have_events_and_metrics(start_site):
+    site = start_site("events", "event_exchange = true")
+    for key in ("shovel.#", "federation.#"):
+        site.ch.bind(fill(site.ch, "events"), "amq.rabbitmq.event", key)
+
+    def next_event(*headers):
+        event = site.ch.take("events")
+        return event.routing_key, *(event.headers[name] for name in headers)
+
+    fill(site.ch, "in", ["m"])
+    site.shovel(QUEUES)
+    assert [next_event("status") for _ in range(2)] == [("shovel.worker.status", it) for it in ("starting", "running")]
+    site.api("PUT", "parameters/federation-upstream/%2F/up", {"value": {"uri": f"{site.uri}/lost"}})
+    site.broker.admin("add", "policy", "p", "^amq.topic$", '{"federation-upstream": "up"}')
+    assert [next_event("status") for _ in range(2)] == [("federation.link.status", it) for it in ("starting", "error")]
+    eventually(lambda: site.get("shovels")[0]["forwarded"] == 1)
+    page = site.http.get(f"http://{site.http_address}/metrics/per-object", auth=("guest", "guest"), timeout=60).text
+    assert {
+        'rabbitmq_shovel_dynamic{status="running"} 1',
+        'rabbitmq_shovel_dynamic{status="terminated"} 0',
+        'rabbitmq_federation_links{status="error"} 1',
+        'leveret_link_forwarded_total{vhost="/",shovel="s"} 1',
+        'leveret_link_running{vhost="/",exchange="amq.topic",upstream="up",source="amq.topic"} 0',
+    } <= set(page.splitlines())
+    site.broker.admin("remove", "shovel", "s")
+    assert next_event("name") == ("shovel.worker.removed", "s")
+    site.broker.admin("remove", "policy", "p")
+    assert next_event("exchange", "upstream") == ("federation.link.removed", "amq.topic", "up")
+
+
+def test_the_event_of_an_alarm_passes_that_alarm(start_site):
+    site = start_site("events", "event_exchange = true")
+    site.ch.bind(fill(site.ch, "events"), "amq.rabbitmq.event", "alarm.*")
+    site.config += "\ndisk_free_limit = 1_000_000_000_000_000"
+    site.crash()
+    event = site.ch.take("events")
+    assert (event.routing_key, event.headers["source"]) == ("alarm.set", "disk")
 
 
 def test_the_event_exchange_is_off_by_default(here):

@@ -244,6 +244,7 @@ impl Channel {
         let Some(queue) = cx.topology()?.queue_to_delete(name)? else {
             return self.leave_unchanged(request, Unchanged::Missing, cx);
         };
+        cx.client.report_deleting(name, true, cx.shard);
         self.ask(queue, deletion, cx);
         Ok(Some(WaitingFor::Answer))
     }

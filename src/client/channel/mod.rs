@@ -391,6 +391,9 @@ impl Channel {
         if let WaitingFor::Consumer { queue, consumer } = waited_for {
             return self.on_consumer_answer(request, queue, consumer, answer, cx);
         }
+        if let Operation::DeleteQueue { name, .. } = &request.operation {
+            cx.client.report_deleting(name, false, cx.shard);
+        }
         match (answer, &request.operation) {
             _ if !self.is_open() => Ok(None),
             (Answer::Refused(error), _) => Err(error),

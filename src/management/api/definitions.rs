@@ -33,7 +33,8 @@ fn document(request: &ApiRequest) -> Result<&[u8]> {
 }
 
 fn plan_request(request: &ApiRequest) -> Result<Plan> {
-    Import::plan(document(request)?, &request.node.catalog(), request.optional("vhost"), request.node.definitions_limit)
+    let (target, importer) = (request.optional("vhost"), Some(&request.user.name));
+    Import::plan(document(request)?, &request.node.catalog(), target, importer, request.node.definitions_limit)
 }
 
 /// It has a route of its own, since a broker that did not know a query parameter for it would import the file.

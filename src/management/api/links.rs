@@ -44,15 +44,8 @@ impl gather::Row for Row {
         out.put("vhost", &plan.subject.vhost).put("node", &*self.1).with("timestamp", || timestamp(status.since));
         out.put("forwarded", status.forwarded).put("pending", status.held);
         let is_shovel = plan.subject.kind == Kind::Shovel;
-        let (state, reason) = match &status.state {
-            State::Starting => ("starting", None),
-            State::Running => ("running", None),
-            State::Blocked(reason) => ("blocked", Some(reason)),
-            State::Failed(reason) => (if is_shovel { "terminated" } else { "error" }, Some(reason)),
-            State::Paused(reason) => ("paused", Some(reason)),
-        };
-        out.put(if is_shovel { "state" } else { "status" }, state);
-        reason.inspect(|reason| _ = out.put(if is_shovel { "reason" } else { "error" }, reason));
+        out.put(if is_shovel { "state" } else { "status" }, status.state.name(is_shovel));
+        status.state.reason().inspect(|reason| _ = out.put(if is_shovel { "reason" } else { "error" }, *reason));
 
         let source = status.source_uri.as_deref().or(plan.transfer.sources.first().map(|uri| uri.shown()));
         if !is_shovel {

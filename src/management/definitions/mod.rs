@@ -46,6 +46,6 @@ impl Entries {
 
 /// Reads a whole definitions file. An error names the bad entries.
 pub fn plan(json: &[u8], catalog: &Catalog, memory_limit: MemoryLimit) -> Result<Plan, String> {
-    let plan = Import::plan(json, catalog, None, memory_limit).map_err(|error| error.reason)?;
+    let plan = Import::plan(json, catalog, None, None, memory_limit).map_err(|error| error.reason)?;
     plan.report.check().map(|()| plan)
 }

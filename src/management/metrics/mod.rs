@@ -4,6 +4,7 @@
 
 mod cluster;
 mod groups;
+mod links;
 mod process;
 mod queues;
 mod streams;
@@ -48,7 +49,10 @@ async fn scrape(node: &Node, is_per_object: bool) -> Reply {
             groups::write_each(&members, &peers.status.view(), &mut page);
         }
     }
+    let link_reports = node.links().reports();
+    links::write_total(&link_reports, &mut page);
     if is_per_object {
+        links::write_each(&link_reports, &mut page);
         queues::write_each(node, &mut page).await?;
     } else {
         queues::write_total(&totals.depth, &mut page);

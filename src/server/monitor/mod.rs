@@ -22,6 +22,7 @@ use self::process_memory::ProcessMemory;
 pub use self::process_memory::memory_limit;
 use super::Config;
 use crate::context::Alarms;
+use crate::context::events::{Event, EventSink};
 use crate::management::Gauges;
 use crate::reactor::ReactorHandle;
 use crate::shard::ExternalCommand;
@@ -39,6 +40,7 @@ pub struct Monitor {
     budget: Budget,
     alarms: Alarms,
     log: AlarmLog,
+    events: Option<EventSink>,
 }
 
 impl Monitor {
@@ -46,6 +48,7 @@ impl Monitor {
         config: &Config,
         reactor_handles: Arc<[Arc<ReactorHandle>]>,
         stores: Vec<Arc<store::Gauges>>,
+        events: Option<EventSink>,
     ) -> Result<Self, sysinfo::Error> {
         let memory = ProcessMemory::new(config, reactor_handles.clone())?;
         let (memory_limit, disk_free_limit) = (memory.limit, config.disk_free_limit);
@@ -56,6 +59,7 @@ impl Monitor {
             budget: Budget::new(memory_limit, reactor_handles.len()),
             alarms: Alarms::default(),
             log: AlarmLog::new(gauges.clone(), reactor_handles.clone()),
+            events,
             gauges,
             reactor_handles,
         })
@@ -82,6 +86,8 @@ impl Monitor {
         self.gauges.memory_alarm.store(alarms.memory, Relaxed);
         self.gauges.disk_alarm.store(alarms.disk, Relaxed);
         if alarms != self.alarms {
+            self.announce("memory", self.alarms.memory, alarms.memory);
+            self.announce("disk", self.alarms.disk, alarms.disk);
             self.alarms = alarms;
             self.broadcast(|| ExternalCommand::SetAlarms(alarms));
         }
@@ -90,6 +96,12 @@ impl Monitor {
             self.memory.limit_pools(bytes / 4);
         }
         self.log.update(Reading { alarms, memory_used, disk_free });
+    }
+
+    fn announce(&self, source: &str, was_on: bool, is_on: bool) {
+        if let Some(sink) = self.events.as_ref().filter(|_| was_on != is_on) {
+            sink(Event::ready(if is_on { "alarm.set" } else { "alarm.cleared" }, |out| _ = out.put("source", source)));
+        }
     }
 
     fn broadcast(&self, command: impl Fn() -> ExternalCommand) {

@@ -5,13 +5,14 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use ureq::http::Method;
 
 use super::access::{Side, USER_PREFIX};
+use crate::cli::admin::api::path;
 use crate::cli::admin::import;
 use crate::cli::admin::output::items;
-use crate::links::settings::is_of_links;
+use crate::links::settings::{self, is_of_links};
 use crate::management::definitions::report::Report;
 use crate::server::Error;
 
@@ -89,7 +90,27 @@ impl Definitions {
     }
 
     pub fn import_held_back(&mut self, new: &Side) -> Result<(), Error> {
+        self.admit_to_links(new)?;
         self.import(new, |_, _| true)
+    }
+
+    /// Links have the rights of the user who imports them, who may have none in the vhosts that the command has made.
+    fn admit_to_links(&self, new: &Side) -> Result<(), Error> {
+        let entered = self.entries("parameters").iter().filter(|it| is_link("parameters", it)).flat_map(|it| {
+            let [component, vhost] = ["component", "vhost"].map(|key| it[key].as_str().unwrap_or_default());
+            settings::check(component.as_bytes(), &vhost.into(), &it["value"]).unwrap_or_default()
+        });
+        let user = &new.api.user;
+        for vhost in BTreeSet::from_iter(entered.map(|vhost| vhost.to_string())) {
+            let route = path("permissions", &[&vhost, user]);
+            if self.entries("vhosts").iter().any(|it| it["name"] == *vhost) && new.api.find(&route)?.is_none() {
+                new.api.put(&route, &json!({"configure": ".*", "write": ".*", "read": ".*"}))?;
+                eprintln!(
+                    "leveret: user '{user}' is given every permission in vhost '{vhost}', for the sake of its links"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Imports what is new or has changed on the old broker. What has since been changed here stays.

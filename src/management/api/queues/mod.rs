@@ -19,7 +19,7 @@ use super::{connections, consumers};
 use crate::amqp;
 use crate::catalog::{Catalog, Definition, Queue};
 use crate::client::topology::{DeclaredQueue, QueueRequest, Topology, check_not_reserved};
-use crate::context::events::{Asker, Event};
+use crate::context::events::Event;
 use crate::ids::QueueAddress;
 use crate::management::auth::role::Role;
 use crate::management::definitions::{read, write};
@@ -304,14 +304,20 @@ pub async fn delete(request: ApiRequest) -> Reply {
     let queue =
         request.check(|topology| topology.queue_to_delete(&name)?.ok_or_else(|| topology.missing("queue", &name)))?;
     let definition = request.node.definition(queue)?;
-    if let Some(events) = &request.node.events {
-        events.send(Event::Identified(Asker::Deletion(queue.key), Some(request.user.name.clone())));
-    }
+    let report_deleting = |is_waiting| {
+        let (vhost, queue, user) = (definition.vhost.clone(), name.clone(), request.user.name.clone());
+        request.node.events.as_ref().inspect(|events| events.send(Event::Deleting { vhost, queue, user, is_waiting }));
+    };
     // Only the home or the leader can check a condition.
     let may_do_without_home = is_forced && !definition.is_local() && !if_unused && !if_empty;
     // A proxy would wait much longer for a leader.
     let answer = match groups::wait_for_server(&request.node, &definition).await {
-        Ok(_) => request.node.ask_queue(queue, Request::Delete { if_unused, if_empty }).await,
+        Ok(_) => {
+            report_deleting(true);
+            let answer = request.node.ask_queue(queue, Request::Delete { if_unused, if_empty }).await;
+            report_deleting(false);
+            answer
+        }
         Err(error) => Err(error),
     };
     match answer {

@@ -8,6 +8,7 @@ mod differences;
 mod existing;
 mod file;
 mod limits;
+mod links;
 mod numbers;
 mod parameters;
 mod topology;
@@ -126,6 +127,8 @@ pub struct Import<'a> {
     entry_len_max: usize,
     /// The vhost that everything goes into, whatever the entries say.
     target: Option<&'a Name>,
+    /// The user who imports it. The `definitions` file has none.
+    importer: Option<&'a Name>,
     /// Leveret exported the file. It is then a backup, from which server-named queues must come back too.
     is_own_export: bool,
     plan: Plan,
@@ -144,13 +147,20 @@ impl<'a> Import<'a> {
     /// Only a file that is no JSON object is an error. The other mistakes are in the plan's report.
     ///
     /// A plan takes less memory than the definitions in it will, so reading stops at the first entry beyond their limit.
-    pub fn plan(json: &[u8], before: &'a Catalog, target: Option<&'a Name>, memory_limit: MemoryLimit) -> Result<Plan> {
+    pub fn plan(
+        json: &[u8],
+        before: &'a Catalog,
+        target: Option<&'a Name>,
+        importer: Option<&'a Name>,
+        memory_limit: MemoryLimit,
+    ) -> Result<Plan> {
         let file = File::parse(json)?;
         let mut import = Self {
             before,
             dry_run: DryRun::new(before, memory_limit),
             entry_len_max: memory_limit.bytes / PARSED_BYTES_PER_BYTE,
             target,
+            importer,
             is_own_export: file.is_export_of(PRODUCT),
             plan: Plan::default(),
             subject: Subject::default(),

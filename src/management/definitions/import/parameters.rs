@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::file::pairs_to_object;
-use super::{Import, Outcome, differences, limits, numbers};
+use super::{Import, Outcome, differences, limits, links, numbers};
 use crate::amqp::Name;
 use crate::catalog::{Definition, Parameter};
 use crate::links::settings::{self, SHOVEL, UPSTREAM};
@@ -40,8 +40,7 @@ pub fn of_vhost(import: &mut Import<'_>, mut entry: Input) -> Result<Outcome> {
             Some(Err(mistake)) => {
                 import.report(Differs, format!("this '{component}' is kept, and stays paused: {mistake}"))
             }
-            // Whoever may import may also grant any permission, so the link is not held to those of one user.
-            Some(Ok(_)) => parameter = read::enabled_link(parameter, Name::default(), import.before)?,
+            Some(Ok(vhosts)) => parameter = links::enable(import, parameter, &vhosts)?,
         }
         return import.put(Definition::Parameter(parameter.into()));
     }
