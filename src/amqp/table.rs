@@ -272,6 +272,15 @@ impl TableBuilder {
         self
     }
 
+    /// In 32 bits if it fits, for a field that RabbitMQ writes so. A typed client would not take a wider one.
+    pub(crate) fn put_int(&mut self, key: &str, value: i64) -> &mut Self {
+        let Ok(narrow) = i32::try_from(value) else { return self.put(key, Value::Int(value)) };
+        self.0.put_short_str(key.as_bytes());
+        self.0.push(b'I');
+        self.0.put_u32(narrow.cast_unsigned());
+        self
+    }
+
     pub fn put_array<'v>(&mut self, key: impl AsRef<[u8]>, values: impl IntoIterator<Item = Value<'v>>) -> &mut Self {
         self.0.put_short_str(key.as_ref());
         self.0.push(b'A');

@@ -35,6 +35,15 @@ impl Authorizer<'_> {
         Err(ReplyCode::AccessRefused.because(format!("{right} access to {object} refused for user '{}'", self.user)))
     }
 
+    /// Whether the user has any permission in the vhost.
+    pub fn vhost_access(self) -> Result<(), Exception> {
+        if self.vhost.permissions.contains_key(self.user) {
+            return Ok(());
+        }
+        let (vhost, user) = (&self.vhost.definition.name, self.user);
+        Err(ReplyCode::AccessRefused.because(format!("access to vhost '{vhost}' refused for user '{user}'")))
+    }
+
     pub fn queue(self, right: Right, name: &[u8]) -> Result<(), Exception> {
         self.check(right, "queue", name)
     }

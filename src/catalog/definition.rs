@@ -16,6 +16,7 @@ use crate::routing::ExchangeType;
 
 pub const DELAYED_TYPE: &str = "x-delayed-message";
 pub const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
+pub const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
 /// RabbitMQ has it in the default vhost alone.
 const LOG_EXCHANGE: &str = "amq.rabbitmq.log";
 
@@ -28,6 +29,8 @@ pub struct Vhost {
     pub tags: Vec<String>,
     pub default_queue_type: Option<QueueType>,
     pub is_protected_from_deletion: bool,
+    /// Its firehose is on.
+    pub is_tracing: bool,
     /// A negative limit sets none. It is kept, since tools read back what they wrote.
     pub max_connections: Option<i64>,
     pub max_queues: Option<i64>,
@@ -158,7 +161,7 @@ impl Exchange {
             ("amq.headers", ExchangeType::Headers),
             ("amq.match", ExchangeType::Headers),
             (LOG_EXCHANGE, ExchangeType::Topic),
-            ("amq.rabbitmq.trace", ExchangeType::Topic),
+            (TRACE_EXCHANGE, ExchangeType::Topic),
             ("amq.topic", ExchangeType::Topic),
         ];
         exchanges.into_iter().filter(|(name, _)| *name != LOG_EXCHANGE || **vhost == *b"/").map(|(name, kind)| Self {

@@ -49,7 +49,7 @@ pub use self::changes::Changes;
 pub use self::codec::{load, stored_queues};
 pub use self::definition::{
     Binding, Change, DELAYED_TYPE, Definition, EVENT_EXCHANGE, Exchange, Flags, LinkGrant, Owner, Parameter, Queue,
-    Vhost,
+    TRACE_EXCHANGE, Vhost,
 };
 pub use self::memory::{MemoryLimit, copy_count};
 pub use self::node::{Cluster, Leaving, Members, NODES_MAX, Node, Role, is_node_address, is_node_name};

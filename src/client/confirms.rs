@@ -97,7 +97,7 @@ impl Confirms {
     }
 
     #[inline]
-    fn next_number(&self) -> PublishNumber {
+    pub fn next_number(&self) -> PublishNumber {
         PublishNumber::MIN.saturating_add(self.numbered)
     }
 

@@ -99,6 +99,11 @@ pub fn command_for(
     Some((reactor, SessionsCommand::Reply { vhost, address, content }.into()))
 }
 
+/// Whether a message's routing key is such an address.
+pub fn is_reply(message: &Message) -> bool {
+    message.envelope().exchange.is_empty() && ReplyAddress::decode(message.envelope().routing_key).is_some()
+}
+
 /// Makes a command for each address among a message's keys, and gives it to `send` with its reactor. Returns how many
 /// there are.
 pub fn send_to_addresses(

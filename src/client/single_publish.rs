@@ -1,11 +1,14 @@
 //! Publishes one message without a channel, for the HTTP API.
 
 use super::direct_reply;
+use super::firehose::{FirehoseCopy, Party};
 use super::login::Login;
 use super::publisher::{COLD_TARGET_COST, Publisher, Route};
 use crate::amqp::{Exception, ReplyCode};
 use crate::context::ShardContext;
+use crate::context::drops::DropCause;
 use crate::context::meters::Stat;
+use crate::context::tracer::{Action, Site};
 use crate::message::{Message, PublishedProperties};
 use crate::queue::Origin;
 
@@ -75,6 +78,23 @@ impl SinglePublish {
         Ok(results)
     }
 
+    /// There is none for the broker's own events.
+    fn party(&self) -> Option<Party<'_>> {
+        (!self.login.user.is_empty()).then(|| Party::over_http(&self.login))
+    }
+
+    /// Tells the traces of a message that has been routed. Returns its copy for the firehose, if that wants one.
+    pub fn trace(&self, shard: &mut ShardContext) -> Option<FirehoseCopy> {
+        let (party, targets) = (self.party().filter(|_| shard.tracer.is_on())?, &self.publisher.last_route().queues);
+        let is_reply = direct_reply::is_reply(&self.message);
+        let site = Site::Exchange { targets, is_reply };
+        let followed = shard.trace(self.login.vhost, &self.message, site, || Action::Published(party.to_actor()));
+        if let Some(followed) = followed.filter(|_| targets.is_empty() && !is_reply) {
+            shard.tracer.note(&followed, &Action::Returned);
+        }
+        FirehoseCopy::of_publish(&self.message, targets, party, shard)
+    }
+
     /// Sends the direct replies, and returns how many targets there are with the queues.
     fn begin_sending(&self, origin: Origin, shard: &mut ShardContext) -> usize {
         let (Route { queues, extra_keys, .. }, vhost) = (self.publisher.last_route(), self.login.vhost);
@@ -89,6 +109,10 @@ impl SinglePublish {
         shard.budget.spend(replies);
         if queues.len() + replies == 0 {
             shard.meters.count(vhost, Stat::ReturnedUnroutable, 1);
+            if let Some(Party { login, .. }) = self.party() {
+                let cause = DropCause { reason: "unroutable", queue: None, is_returned: true };
+                shard.note_drop(vhost, cause, self.message.envelope(), Some(format_args!("{} over HTTP", login.user)));
+            }
         }
         queues.len() + replies
     }

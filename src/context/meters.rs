@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-use crate::amqp::Name;
 use crate::collections::Key;
 use crate::ids::{QueueKey, VhostKey};
-use crate::message::Envelope;
 use crate::time::Time;
 
 /// The upper bounds of RabbitMQ's histogram of message sizes.
@@ -19,7 +17,6 @@ pub const SIZE_BOUNDS: [usize; 8] = [100, 1_000, 10_000, 100_000, 1_000_000, 10_
 const LENT_MAX: usize = 8192;
 /// A queue borrows a histogram once it has recorded this many times.
 const LISTED_MAX: u64 = 512;
-const DROPS_KEPT: usize = 256;
 pub const LONG_TURNS_KEPT: usize = 64;
 
 /// Something that happens to a message, and is counted.
@@ -245,20 +242,6 @@ impl QueueSet {
     }
 }
 
-/// A message that went nowhere.
-#[derive(Clone, Debug)]
-pub struct Dropped {
-    pub time: Time,
-    pub vhost: VhostKey,
-    pub reason: &'static str,
-    pub exchange: Vec<u8>,
-    pub routing_key: Vec<u8>,
-    /// The queue that it died in.
-    pub queue: Option<Name>,
-    /// The user and the connection that published it, if it never reached a queue. Otherwise its `user-id` or `app-id`.
-    pub sender: Vec<u8>,
-}
-
 /// How often things have come and gone on this reactor.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Churn {
@@ -291,8 +274,6 @@ pub struct Meters {
     /// How many published bodies fell under each of [`SIZE_BOUNDS`] and no lower one, and how many under none.
     pub sizes: [u64; SIZE_BOUNDS.len() + 1],
     pub size_sum: u64,
-    /// Oldest first.
-    pub drops: VecDeque<Dropped>,
     pub histograms: HistogramPool,
     /// The queues that have done anything since they were last sampled for their rates.
     pub changed_queues: QueueSet,
@@ -315,7 +296,6 @@ impl Default for Meters {
             churn: Churn::default(),
             sizes: Default::default(),
             size_sum: 0,
-            drops: VecDeque::new(),
             histograms: HistogramPool::default(),
             changed_queues: QueueSet::default(),
             turns: histogram(2),
@@ -351,24 +331,6 @@ impl Meters {
     pub fn count_size(&mut self, size: usize) {
         self.sizes[SIZE_BOUNDS.iter().position(|bound| size <= *bound).unwrap_or(SIZE_BOUNDS.len())] += 1;
         self.size_sum += size as u64;
-    }
-
-    /// Notes a drop, in the memory of the oldest. The caller fills in the queue or the sender.
-    pub fn note_drop(
-        &mut self,
-        time: Time,
-        vhost: VhostKey,
-        reason: &'static str,
-        envelope: Envelope<'_>,
-    ) -> &mut Dropped {
-        let oldest = if self.drops.len() < DROPS_KEPT { None } else { self.drops.pop_front() };
-        let (exchange, routing_key, sender) =
-            oldest.map(|it| (it.exchange, it.routing_key, it.sender)).unwrap_or_default();
-        let mut dropped = Dropped { time, vhost, reason, exchange, routing_key, queue: None, sender };
-        envelope.exchange.clone_into(&mut dropped.exchange);
-        envelope.routing_key.clone_into(&mut dropped.routing_key);
-        dropped.sender.clear();
-        self.drops.push_back_mut(dropped)
     }
 }
 

@@ -7,12 +7,14 @@ mod backpressure;
 mod budget;
 mod cluster;
 mod command;
+pub mod drops;
 pub mod events;
 mod global_prefetch;
 mod local_commands;
 pub mod meters;
 mod outboxes;
 mod secrets;
+pub mod tracer;
 
 pub use self::backpressure::{Alarms, Backpressure, PausedPublishers};
 pub use self::budget::{Slice, Stopwatch, TURN_BUDGET, TURN_TIME, TurnBudget};
@@ -41,6 +43,8 @@ pub struct ShardContext {
     pub outboxes: Outboxes,
     pub backpressure: Backpressure,
     pub meters: Meters,
+    pub drops: drops::Drops,
+    pub tracer: tracer::Tracer,
     pub rewriter: Rewriter,
     pub secrets: Secrets,
     pub is_stopping: bool,
@@ -62,6 +66,8 @@ impl ShardContext {
             outboxes: Outboxes::new(reactor, reactors),
             backpressure: Backpressure::default(),
             meters: Meters::default(),
+            drops: drops::Drops::default(),
+            tracer: tracer::Tracer::default(),
             rewriter: Rewriter::default(),
             secrets: Secrets::new(secret),
             is_stopping: false,

@@ -7,7 +7,7 @@
 //!
 //! - `api`, `metrics` and `console` answer requests, `tasks` does the work between requests, and `events`
 //!   feeds the event exchange.
-//! - `repair` reads and moves the messages of a queue.
+//! - `repair` reads and moves the messages of a queue, and `trace` follows messages.
 //! - `node` is the state that they share.
 //! - `definitions` reads and writes definitions as JSON, `stats` turns counters into rates, and `auth` identifies users.
 //! - `reactors` sends questions to the reactors, and `commits` brings changes of definitions back. `peers` sends
@@ -31,6 +31,7 @@ mod reactors;
 mod repair;
 mod stats;
 mod tasks;
+mod trace;
 
 use std::io;
 use std::net::SocketAddr;

@@ -13,6 +13,7 @@ use crate::amqp::{Name, ReplyCode};
 use crate::catalog::{DefinitionCommand, Outcome};
 use crate::client::login::Login;
 use crate::cluster::queue_groups::GroupReport;
+use crate::context::drops::DropGroup;
 use crate::ids::{ExchangeKey, QueueAddress, QueueId, VhostKey};
 use crate::message::{Message, StreamMessage};
 use crate::queue::{Answer, Request};
@@ -185,6 +186,14 @@ impl Reactors {
             if !own.is_empty() {
                 self.walk(reactor, move |shard, from| report::groups(shard, &own, from), &mut take).await?;
             }
+        }
+        Ok(())
+    }
+
+    /// Gives `take` each reactor's drops, in one vhost or in all.
+    pub async fn drops(&self, only: Option<VhostKey>, mut take: impl FnMut((VhostKey, DropGroup))) -> Result<()> {
+        for reactor in self.each() {
+            self.walk(reactor, move |shard, from| report::drops(shard, only, from), &mut take).await?;
         }
         Ok(())
     }

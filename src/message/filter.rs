@@ -2,7 +2,8 @@
 
 use memchr::memmem::Finder;
 
-use super::Message;
+use super::rewrite::addresses;
+use super::{Envelope, Message};
 use crate::amqp::{Properties, Value};
 
 const CONDITIONS_MAX: usize = 32;
@@ -95,15 +96,35 @@ impl Filter {
     pub fn matches(&self, message: &Message) -> bool {
         let envelope = message.envelope();
         let properties = envelope.decode();
-        self.0.iter().all(|condition| match condition {
+        self.0.iter().all(|condition| condition.holds(envelope, &properties, message.body()))
+    }
+
+    /// For a trace: a dead letter also matches by an exchange and a key that it had before. Only the first `body_max`
+    /// bytes of the body count.
+    pub fn matches_on_its_way(&self, message: &Message, body_max: usize) -> bool {
+        let (envelope, body) = (message.envelope(), message.body());
+        let (properties, body) = (envelope.decode(), &body[..body.len().min(body_max)]);
+        let all_hold = |of_address: bool, envelope: Envelope<'_>| {
+            let is_of_address = |it: &Condition| matches!(it, Condition::Exchange(_) | Condition::RoutingKey(_));
+            self.0.iter().filter(|it| is_of_address(it) == of_address).all(|it| it.holds(envelope, &properties, body))
+        };
+        addresses(envelope)
+            .any(|(exchange, routing_key)| all_hold(true, Envelope { exchange, routing_key, ..envelope }))
+            && all_hold(false, envelope)
+    }
+}
+
+impl Condition {
+    fn holds(&self, envelope: Envelope<'_>, properties: &Properties<'_>, body: &[u8]) -> bool {
+        match self {
             Condition::Exchange(name) => envelope.exchange == name.as_bytes(),
             Condition::RoutingKey(key) => envelope.routing_key == key.as_bytes(),
-            Condition::Text(read, text) => read(&properties) == Some(text.as_bytes()),
-            Condition::Number(read, number) => read(&properties) == Some(*number),
+            Condition::Text(read, text) => read(properties) == Some(text.as_bytes()),
+            Condition::Number(read, number) => read(properties) == Some(*number),
             Condition::Header(name, text) => {
                 properties.headers.and_then(|headers| headers.get(name)).is_some_and(|value| is_written_as(value, text))
             }
-            Condition::Body(finder) => finder.find(message.body()).is_some(),
-        })
+            Condition::Body(finder) => finder.find(body).is_some(),
+        }
     }
 }

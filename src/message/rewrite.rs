@@ -193,6 +193,16 @@ fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> + Clone {
     headers.get("x-death").and_then(Value::as_array).unwrap_or_default().iter().filter_map(Value::as_table)
 }
 
+/// A message's exchange and routing key, and those that it has died with since a client last published it.
+pub(super) fn addresses(envelope: Envelope<'_>) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let count = envelope.read_annotations().deaths as usize;
+    let headers = if count > 0 { envelope.decode().headers } else { None };
+    let earlier = deaths(headers.unwrap_or_default()).take(count).filter_map(|death| {
+        Some((death.get("exchange")?.as_str()?, death.get("routing-keys")?.as_array()?.iter().next()?.as_str()?))
+    });
+    std::iter::once((envelope.exchange, envelope.routing_key)).chain(earlier)
+}
+
 /// The queue that a dead letter has died in last.
 pub fn last_death_queue(envelope: Envelope<'_>) -> Option<&[u8]> {
     deaths(envelope.decode().headers?).next()?.get("queue")?.as_str()

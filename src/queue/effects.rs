@@ -67,6 +67,8 @@ pub trait QueueEffects {
     fn enqueued(&mut self, origin: Origin, result: EnqueueResult);
     /// Tells a publisher that its messages were accepted, once they have been stored.
     fn enqueued_when_stored(&mut self, origin: Origin);
+    /// The queue is full, and makes no dead letter of the message that it refuses.
+    fn turned_away(&mut self, _message: &Message, _origin: Origin) {}
     /// Looks up an id, and counts a verdict other than [`IdVerdict::New`]. Only a queue that has a window asks.
     fn check_id(&mut self, _id: Fingerprint) -> IdVerdict {
         IdVerdict::New

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use crate::amqp::{Exception, ReplyCode};
 use crate::catalog::{DefinitionCommand, Job, Outcome};
 use crate::client::login::Login;
-use crate::client::{EnqueueOutcome, EnqueueResults, SinglePublish};
+use crate::client::{EnqueueOutcome, EnqueueResults, FirehoseCopy, SinglePublish};
 use crate::collections::{ChunkedVec, SlotMap};
 use crate::context::{Command, PendingDefinition, ShardContext};
 use crate::ids::{CallId, CallKey, QueueAddress, QueueKey};
@@ -98,6 +98,12 @@ impl Calls {
         shard.outboxes.publish(queue, message.into(), options, origin);
     }
 
+    pub fn send_copy(&mut self, copy: &FirehoseCopy, shard: &mut ShardContext) {
+        for queue in &copy.queues {
+            self.enqueue(*queue, copy.message.clone(), FirehoseCopy::OPTIONS, Box::new(drop), shard);
+        }
+    }
+
     /// A call has no connection that could be paused, so it looks at the outboxes itself.
     #[inline]
     pub fn can_continue(&self, shard: &ShardContext) -> bool {
@@ -116,7 +122,11 @@ impl Calls {
 
     fn send_slice(&mut self, key: CallKey, mut publish: SinglePublish, shard: &mut ShardContext) {
         let origin = Origin::Call(CallId { reactor: shard.reactor(), key });
-        match publish.send_slice(origin, shard) {
+        let sent = publish.send_slice(origin, shard);
+        if let Some(copy) = matches!(sent, Ok(Some(_))).then(|| publish.trace(shard)).flatten() {
+            self.send_copy(&copy, shard);
+        }
+        match sent {
             Err(error) => return (self.publishes.remove(key).expect(ANSWERED_ONCE).reply)(Err(error)),
             Ok(Some(0)) => return (self.publishes.remove(key).expect(ANSWERED_ONCE).reply)(unrouted(shard)),
             Ok(Some(count)) => {

@@ -143,6 +143,7 @@ pub fn apply(change: &Change, queues: &mut Queues, shard: &mut ShardContext) {
         && let Some(key) = shard.catalog.vhost_keys.get(&vhost.name)
     {
         shard.meters.on_vhost_deleted(*key);
+        shard.drops.on_vhost_deleted(*key);
     }
     if let (Some(cluster), Definition::User(_) | Definition::Permission(_) | Definition::TopicPermission(_)) =
         (&mut shard.cluster, change.definition())
@@ -153,6 +154,10 @@ pub fn apply(change: &Change, queues: &mut Queues, shard: &mut ShardContext) {
     shard.outboxes.set_catalog_version(shard.catalog.version);
     if let Change::Put(Definition::Vhost(_)) = change {
         shard.meters.on_vhost_added(shard.catalog.vhosts.index_limit());
+    }
+    if let Definition::Vhost(vhost) = change.definition() {
+        let had_firehose = matches!(&applied.previous, Some(Definition::Vhost(it)) if it.is_tracing);
+        shard.tracer.on_vhost_changed(had_firehose, vhost.is_tracing && matches!(change, Change::Put(_)));
     }
     let Some(key) = applied.queue else { return };
     let queue = change.definition().queue().expect("the change has added, moved or removed it");

@@ -3,6 +3,7 @@
 use super::group_links::look_at_store;
 use super::{Shard, dispatch, leading};
 use crate::cluster::queue_groups::{Output, QueueGroups};
+use crate::context::tracer::{Action, Awaited};
 use crate::context::{ClusterContext, ShardContext};
 use crate::store::groups::{Answer, Client, RecoveredGroups};
 use crate::time::Time;
@@ -50,6 +51,9 @@ impl Shard {
             && let Some(answer) = self.group_store().and_then(Client::take_answer)
         {
             self.context.budget.spend(4);
+            if let (Answer::Written { queue, number, .. }, true) = (&answer, self.context.tracer.is_on()) {
+                self.context.tracer.on_done(Awaited::Write(*queue), *number, &Action::Stored);
+            }
             let answer = self.queues.take_local_stream_answer(answer, &mut self.context);
             let Some(answer) = answer.filter(|_| self.context.cluster.is_some()) else { continue };
             if matches!(answer, Answer::CaughtUp) {
@@ -128,6 +132,10 @@ fn pass_outputs_on(shard: &mut Shard) {
             Output::StopLeading(key) => leading::stop_leading(shard, key),
             Output::TakeBatch(key, queue) => {
                 let batch = leading::take_batch(shard, key);
+                if shard.context.tracer.is_on() {
+                    let write = groups(shard).next_write();
+                    shard.context.tracer.on_proposed(queue, write);
+                }
                 groups(shard).propose(queue, batch);
             }
             Output::Committed(key, number) => leading::on_committed(shard, key, number),

@@ -27,6 +27,7 @@ mod run_tests;
 mod shutdown;
 #[cfg(test)]
 mod tests;
+mod tracing;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -148,6 +148,9 @@ pub fn value(definition: &Definition) -> Vec<u8> {
             fields.put(field, value);
         }
     }
+    if matches!(definition, Definition::Vhost(it) if it.is_tracing) {
+        fields.put("tracing", Value::Bool(true));
+    }
     if let Some(replication) = definition.queue().and_then(|queue| queue.replication()) {
         replication::put(replication, &mut fields);
     }
@@ -272,6 +275,7 @@ pub(super) fn decode(
             tags: tags()?,
             default_queue_type: QueueType::from_arguments(fields),
             is_protected_from_deletion: flag("protected"),
+            is_tracing: flag("tracing"),
             max_connections: limit("max-connections"),
             max_queues: limit("max-queues"),
             ..Vhost::default()

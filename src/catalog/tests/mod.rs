@@ -188,6 +188,7 @@ fn every_kind_of_definition_is_read_back_as_it_was_written_and_goes_with_its_vho
                 tags: tags.clone(),
                 max_queues: Some(9),
                 is_protected_from_deletion: true,
+                is_tracing: true,
                 ..vhost()
             }
             .into(),

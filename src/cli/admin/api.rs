@@ -159,7 +159,16 @@ impl Api {
 
     /// The body of an answer that may be of any size, and take any time.
     pub fn download(&self, path: &str) -> Result<impl Read + use<>, Error> {
-        let request = self.agent.configure_request(self.request(Method::GET, path, "")?).timeout_global(None).build();
+        self.stream(Method::GET, path, "")
+    }
+
+    /// The same for a POST.
+    pub fn follow(&self, path: &str, body: &Value) -> Result<impl Read + Send + use<>, Error> {
+        self.stream(Method::POST, path, &body.to_string())
+    }
+
+    fn stream(&self, method: Method, path: &str, body: &str) -> Result<impl Read + Send + use<>, Error> {
+        let request = self.agent.configure_request(self.request(method, path, body)?).timeout_global(None).build();
         let response = self.agent.run(request).map_err(|error| self.unreachable(error))?;
         if response.status() == StatusCode::OK {
             return Ok(response.into_body().into_reader());

@@ -54,6 +54,7 @@ pub enum Command {
     Export(Export),
     Purge(Purge),
     Find(Find),
+    Trace(Trace),
     Move(Move),
     Discard(Discard),
     Redrive(Redrive),
@@ -149,6 +150,9 @@ command! {
         /// what it is for
         #[argh(option, arg_name = "TEXT")]
         pub description: Option<String>,
+        /// true turns the firehose on, and false off (default: unchanged)
+        #[argh(option, arg_name = "BOOL")]
+        pub tracing: Option<bool>,
     }
 }
 
@@ -362,6 +366,26 @@ command! {
         /// stop after this many
         #[argh(option, arg_name = "NUMBER")]
         pub limit: Option<NonZeroU64>,
+        /// the vhost (default /)
+        #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
+        pub vhost: String,
+        /// print JSON
+        #[argh(switch)]
+        pub json: bool,
+    }
+}
+
+command! {
+    /// Follow matching messages as they are published, stored, delivered and settled.
+    #[argh(subcommand, name = "trace", example = "{command_name} --match message_id=42 --seconds 60")]
+    Trace {
+        /// only messages with this: message_id=42 or any other property, routing_key=KEY, exchange=NAME,
+        /// header.NAME=VALUE, or body=TEXT for a part of the body; if it is repeated, all must hold
+        #[argh(option, long = "match", arg_name = "M")]
+        pub matches: Vec<String>,
+        /// how long it runs, up to 3600 (default 10)
+        #[argh(option, arg_name = "N", default = "10")]
+        pub seconds: u32,
         /// the vhost (default /)
         #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
         pub vhost: String,

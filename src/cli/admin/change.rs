@@ -33,7 +33,7 @@ pub fn add_user(add: &AddUser) -> Result<(), Error> {
 }
 
 pub fn add_vhost(add: &AddVhost) -> Result<(), Error> {
-    let vhost = add.description.as_ref().map_or(json!({}), |description| json!({"description": description}));
+    let vhost = json!({"description": add.description, "tracing": add.tracing});
     add.target().connect()?.put(&path("vhosts", &[&add.name]), &vhost)
 }
 

@@ -13,6 +13,7 @@ mod password;
 mod progress;
 mod recover;
 mod repair;
+mod trace;
 mod view;
 
 pub use self::arguments::Command;
@@ -44,6 +45,7 @@ impl Command {
             Self::Export(export) => change::export(export),
             Self::Purge(purge) => change::purge(purge),
             Self::Find(find) => repair::find(find),
+            Self::Trace(trace) => trace::trace(trace),
             Self::Move(command) => repair::move_to(command),
             Self::Discard(discard) => repair::discard(discard),
             Self::Redrive(redrive) => repair::redrive(redrive),

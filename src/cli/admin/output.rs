@@ -1,6 +1,6 @@
 //! Tables for people, and JSON for scripts.
 
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 
 use serde_json::Value;
 use tabwriter::TabWriter;
@@ -44,6 +44,14 @@ pub fn print_table(rows: &[Vec<String>]) -> Result<(), Error> {
         writeln!(table, "{}", cells.join("\t")).map_err(Error::new)?;
     }
     print(&String::from_utf8_lossy(&table.into_inner().map_err(Error::new)?))
+}
+
+/// Returns whether anybody still reads it.
+pub fn write_out(text: &str) -> Result<bool, Error> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::new(format!("cannot write: {error}"))),
+        outcome => Ok(outcome.is_ok()),
+    }
 }
 
 pub fn json(value: &Value) -> String {

@@ -1,6 +1,5 @@
 //! `leveret find`, `move`, `discard` and `redrive`. The broker does a stretch for each request, and says where to go on.
 
-use std::io::{self, ErrorKind, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::api::{Target, path};
 use super::arguments::{Discard, Find, Move, Redrive};
-use super::output::{self, cell, items};
+use super::output::{self, cell, items, write_out};
 use super::progress::Progress;
 use crate::cli::print;
 use crate::cli::terminal::escape_controls;
@@ -134,14 +133,6 @@ fn describe(message: &Value, number: u64) -> String {
     lines.push(format!("  {label}: {}", body.next().unwrap_or_default()));
     lines.extend(body.map(|line| format!("    {line}")));
     lines.iter().map(|line| escape_controls(line) + "\n").collect::<String>() + "\n"
-}
-
-/// Returns whether anybody still reads it.
-fn write_out(text: &str) -> Result<bool, Error> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::new(format!("cannot write: {error}"))),
-        outcome => Ok(outcome.is_ok()),
-    }
 }
 
 /// Prints each message as it is found, so that it never holds many.

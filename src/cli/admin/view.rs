@@ -42,7 +42,7 @@ const KINDS: [(&str, Scope, &str); 19] = [
     ("shovels", Scope::After, "vhost,name,state,src_uri,dest_uri,forwarded,pending,reason"),
     ("federation-links", Scope::After, "vhost,id,exchange,queue,upstream,uri,status,forwarded,error"),
     ("parameters", Scope::Filtered, "vhost,component,name,value"),
-    ("drops", Scope::After, "vhost,reason,exchange,routing_key,queue,sender"),
+    ("drops", Scope::After, "vhost,reason,count,returned,exchange,routing_key,queue,message_id,sender"),
     ("reactors", Scope::Global, "reactor,core,busy,connections,queues,turn.p99,socket_to_socket.p99,sync.p99"),
 ];
 

@@ -77,6 +77,7 @@ impl Channel {
             Some(Work::Settle { last, disposition }) => Some((last, disposition)),
             _ => None,
         };
+        self.trace_close(settlement, cx);
         let transaction = if self.is_committing() { None } else { self.transaction.take() };
         self.release = Some(Box::new(Release::new(mem::take(&mut self.consumers), settlement, transaction)));
     }

@@ -75,7 +75,7 @@ impl Channel {
         while let Some(tag) = self.committing().next_settlement() {
             cx.shard.budget.spend(ITEM_COST);
             let unacked = self.consumers.unacked.remove(tag).expect("a delivery stays until its decision is committed");
-            self.settle_one(unacked, unacked.disposition.expect("it has been decided"), cx);
+            self.settle_one(tag, unacked, unacked.disposition.expect("it has been decided"), cx);
             if !cx.shard.budget.is_within(slice) {
                 return Ok(Some(WaitingFor::Slice));
             }
@@ -91,6 +91,9 @@ impl Channel {
         let (mut queues, mut publishes) = (None, Vec::with_capacity(count));
         for _ in 0..count {
             let (message, route) = self.committing().next_publish().expect("they have been counted");
+            if cx.shard.tracer.is_on() {
+                self.trace_publish(&message, &route.queues, false, cx);
+            }
             let (number, run) = (self.confirms.take_numbers(1), Run::from(message));
             self.confirms.expect(number, route.queues.len(), route.mandatory.then_some((&run, ReplyCode::NoRoute)));
             publishes.push((run, route.options, number));

@@ -206,7 +206,7 @@ impl Channel {
                 self.reply(request, Reply::ConsumerTag(&tag), cx)
             }
             (Answer::Got { delivery, remaining, .. }, None) => {
-                self.deliver_fetched(consumer, &delivery, remaining, cx);
+                self.deliver_fetched((queue.key, consumer), &delivery, remaining, cx);
                 Ok(None)
             }
             (Answer::Empty, None) => {

@@ -3,13 +3,15 @@
 use std::num::NonZeroU32;
 
 use super::Channel;
+use super::tracing::Via;
 use crate::amqp::{Exception, ReplyCode};
 use crate::client::Context;
 use crate::client::consumers::{PrefetchUse, Unacked};
 use crate::client::output::{Content, Output};
+use crate::context::drops::DropCause;
 use crate::context::meters::Stat;
 use crate::context::{ChannelEvent, DirectReply, DirectReplyContent, Outboxes};
-use crate::ids::ConsumerKey;
+use crate::ids::{ConsumerKey, QueueKey};
 use crate::message::{Envelope, Message, Rewriter, Run};
 use crate::queue::{Answer, Delivery, EnqueueResult, PropertiesMax, QueueCommand, ReplyTo, TooLarge};
 
@@ -83,6 +85,9 @@ impl Channel {
         if redelivered {
             self.count(Stat::Redelivered, len, cx);
         }
+        if cx.shard.tracer.is_on() {
+            self.trace_deliveries(&messages, Via::Consumer(key), (redelivered, first_number.is_none()), cx);
+        }
     }
 
     #[inline(never)]
@@ -107,7 +112,7 @@ impl Channel {
     /// Answers a get.
     pub(super) fn deliver_fetched(
         &mut self,
-        consumer: Option<ConsumerKey>,
+        (queue, consumer): (QueueKey, Option<ConsumerKey>),
         delivery: &Delivery,
         remaining: u32,
         cx: &mut Context<'_, impl Output>,
@@ -130,6 +135,10 @@ impl Channel {
         }
         self.count(if delivery.number.is_some() { Stat::Got } else { Stat::GotNoAck }, 1, cx);
         self.count(Stat::Redelivered, delivery.redelivered.into(), cx);
+        if cx.shard.tracer.is_on() {
+            let (run, terms) = (delivery.message.clone().into(), (delivery.redelivered, delivery.number.is_none()));
+            self.trace_deliveries(&run, Via::Get(queue), terms, cx);
+        }
     }
 
     /// A queue has kept back a message that the client cannot receive. Returns the error that closes the channel.
@@ -180,15 +189,19 @@ impl Channel {
         let fit = properties_max.check(&message, None);
         if fit.is_err() || cx.output.unsent_bytes() > UNREAD_REPLIES_MAX {
             let reason = if fit.is_err() { "rejected" } else { "maxlen" };
-            cx.shard.meters.note_drop(cx.shard.now, vhost, reason, envelope);
+            cx.shard.note_drop(vhost, DropCause::in_queue(reason, None), envelope, None);
             cx.shard.outboxes.enqueued(origin, EnqueueResult::QueueFull);
             return fit.map(drop).map_err(|len| too_large(len, properties_max, "the reply was refused"));
         }
         cx.shard.outboxes.enqueued(origin, EnqueueResult::Accepted);
         self.consumers.last_delivery_tag += 1;
         cx.shard.budget.spend(write_cost(&message));
-        cx.output.deliver(&consumer.tag, self.consumers.last_delivery_tag, false, &message.into());
+        let run = message.into();
+        cx.output.deliver(&consumer.tag, self.consumers.last_delivery_tag, false, &run);
         self.count(Stat::DeliveredNoAck, 1, cx);
+        if cx.shard.tracer.is_on() {
+            self.trace_deliveries(&run, Via::DirectReply, (false, true), cx);
+        }
         Ok(())
     }
 }

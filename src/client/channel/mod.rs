@@ -12,11 +12,13 @@ mod deliver;
 mod long_work;
 mod publish;
 mod settle;
+mod tracing;
 
 use std::collections::VecDeque;
 
 use self::declare::Unchanged;
 use self::long_work::Work;
+use self::tracing::FollowedMessages;
 use super::confirms::Confirms;
 use super::consumers::Consumers;
 use super::direct_reply::ReplyConsumer;
@@ -102,6 +104,7 @@ pub struct Channel {
     /// The tags of the consumers whose queues were deleted, until the client is told.
     cancelled: Vec<Name>,
     reply_consumer: Option<ReplyConsumer>,
+    followed: Option<Box<FollowedMessages>>,
     _permit: LimitPermit,
 }
 
@@ -136,6 +139,7 @@ impl Channel {
             last_getter: None,
             cancelled: Vec::new(),
             reply_consumer: None,
+            followed: None,
             _permit: permit,
         })
     }

@@ -1,6 +1,5 @@
 //! Sends a channel's messages to their queues, and turns the queues' results into confirms and returns.
 
-use std::io::Write;
 use std::mem;
 
 use super::long_work::Work;
@@ -11,7 +10,9 @@ use crate::client::operation::{OperationRequest, Reply};
 use crate::client::output::Output;
 use crate::client::publisher::{COLD_TARGET_COST, Route, SameDestination};
 use crate::client::{Context, direct_reply};
+use crate::context::drops::DropCause;
 use crate::context::meters::Stat;
+use crate::context::tracer::Action;
 use crate::message::{Message, PartialMessage, PublishedProperties, RUN_MAX, Run};
 use crate::queue::{EnqueueResult, Lease, Origin, PublishNumber, PublishNumbers};
 
@@ -32,6 +33,13 @@ fn must_go_alone(route: &Route) -> bool {
 fn must_send_in_slices(route: &Route, cx: &Context<'_, impl Output>) -> bool {
     // A pause only stops the reading of the socket. Each frame that has been read could still make many commands.
     route.queues.len() > SENT_AT_ONCE_MAX || cx.client.is_paused
+}
+
+#[cold]
+fn note_drop(message: &Message, reason: &'static str, is_returned: bool, cx: &mut Context<'_, impl Output>) {
+    let (login, connection) = (&cx.client.login, &cx.client.options.connection_name);
+    let cause = DropCause { reason, queue: None, is_returned };
+    cx.shard.note_drop(login.vhost, cause, message.envelope(), Some(format_args!("{} on {connection}", login.user)));
 }
 
 impl Channel {
@@ -138,6 +146,9 @@ impl Channel {
     /// Sends messages along the publisher's last route, and notes the results that its queues owe.
     #[inline(always)]
     pub(super) fn send_run(&mut self, run: Run, cx: &mut Context<'_, impl Output>) {
+        if cx.shard.tracer.is_on() {
+            self.trace_run(&run, cx);
+        }
         let route = self.publisher.last_route();
         let (count, mandatory) = (route.queues.len(), route.mandatory);
         let is_confirmed = self.confirms.is_selected() || self.transaction.is_some();
@@ -262,6 +273,7 @@ impl Channel {
         if cx.shard.lease() == Lease::Lapsed {
             self.flush_confirms(&mut cx.output);
             cx.output.nack(tag);
+            self.trace_results(number, Action::Nacked, cx);
         } else {
             self.confirm(number, cx);
         }
@@ -270,15 +282,12 @@ impl Channel {
     /// Returns the message with `code`, or drops it if there is none.
     #[cold]
     fn on_unroutable(&mut self, message: &Message, code: Option<ReplyCode>, cx: &mut Context<'_, impl Output>) {
+        note_drop(message, "unroutable", code.is_some(), cx);
         if let Some(code) = code {
             self.count(Stat::ReturnedUnroutable, 1, cx);
             return self.return_message(message, code, cx);
         }
         self.count(Stat::DroppedUnroutable, 1, cx);
-        let client = &cx.client;
-        let dropped = cx.shard.meters.note_drop(cx.shard.now, client.login.vhost, "unroutable", message.envelope());
-        // Writing to a vector cannot fail.
-        let _ = write!(dropped.sender, "{} on {}", client.login.user, client.options.connection_name);
     }
 
     pub(super) fn select_confirms(
@@ -317,13 +326,16 @@ impl Channel {
         let Some((outcome, returnable)) = self.confirms.add_result(number, result) else { return };
         if self.is_open() {
             if let (EnqueueOutcome::NoTarget, Some((message, code))) = (outcome, &returnable) {
+                note_drop(message, if *code == ReplyCode::NoRoute { "unroutable" } else { "no_consumers" }, true, cx);
                 self.return_message(message, *code, cx);
+                self.trace_results(number.into(), Action::Returned, cx);
             }
             match (outcome <= EnqueueOutcome::Accepted, self.confirms.tag(number), &mut self.transaction) {
                 (true, Some(_), _) => self.confirm(number.into(), cx),
                 (false, Some(tag), _) => {
                     self.flush_confirms(&mut cx.output);
                     cx.output.nack(tag);
+                    self.trace_results(number.into(), Action::Nacked, cx);
                 }
                 (false, None, Some(transaction)) => transaction.has_failed = true,
                 (_, None, _) => {}
@@ -336,6 +348,9 @@ impl Channel {
     #[inline]
     fn confirm(&mut self, numbers: PublishNumbers, cx: &mut Context<'_, impl Output>) {
         self.count(Stat::Confirmed, numbers.count() as u64, cx);
+        if self.followed.is_some() {
+            self.trace_results(numbers, Action::Confirmed, cx);
+        }
         if self.confirms.add_unsent(numbers) {
             cx.output.flush_confirms_later();
         }

@@ -32,7 +32,7 @@ impl Channel {
             return self.settle_many_or_later(tag, multiple, disposition, cx);
         }
         let unacked = self.consumers.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?;
-        self.settle_one(unacked, disposition, cx);
+        self.settle_one(tag, unacked, disposition, cx);
         self.consumers.wake_next(&mut self.sender, &mut cx.shard.outboxes);
         Ok(())
     }
@@ -73,7 +73,16 @@ impl Channel {
 
     /// Settles a delivery that has been taken out of the unacked ones.
     #[inline(always)]
-    pub(super) fn settle_one(&mut self, unacked: Unacked, disposition: Disposition, cx: &mut Context<'_, impl Output>) {
+    pub(super) fn settle_one(
+        &mut self,
+        tag: u64,
+        unacked: Unacked,
+        disposition: Disposition,
+        cx: &mut Context<'_, impl Output>,
+    ) {
+        if self.followed.is_some() {
+            self.trace_settled(tag..=tag, disposition, cx);
+        }
         self.consumers.release_slot(&unacked);
         let settlement = Settlement::One(unacked.number, disposition);
         self.consumers.settle(unacked.consumer, settlement, 1, &mut self.sender, &mut cx.shard.outboxes);
@@ -91,6 +100,10 @@ impl Channel {
         cx: &mut Context<'_, impl Output>,
     ) -> Option<Work> {
         let count = self.consumers.settle_up_to(last, disposition, &mut self.sender, cx.shard);
+        if self.followed.is_some() {
+            let first_left = self.consumers.unacked.front().map_or(u64::MAX, |(tag, _)| tag);
+            self.trace_settled(..first_left, disposition, cx);
+        }
         if disposition == Disposition::Ack {
             self.count(Stat::Acknowledged, count as u64, cx);
         }
@@ -144,7 +157,7 @@ impl Channel {
             next = tag + 1;
             if unacked.disposition.is_none() {
                 self.consumers.unacked.remove(tag);
-                self.settle_one(unacked, Disposition::Returned, cx);
+                self.settle_one(tag, unacked, Disposition::Returned, cx);
             }
         };
         self.consumers.wake_next(&mut self.sender, &mut cx.shard.outboxes);

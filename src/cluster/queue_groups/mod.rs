@@ -339,6 +339,11 @@ impl QueueGroups {
         }
     }
 
+    /// No write from now on has a lower number.
+    pub fn next_write(&self) -> u64 {
+        self.shared.last_number + 1
+    }
+
     /// The answer to [`Output::TakeBatch`]: the batch's number and its entries, unless there were no decisions after all.
     pub fn propose(&mut self, queue: QueueId, batch: Option<(u64, Vec<Bytes>)>) {
         let slot = self.slots.get_mut(&queue).expect("a batch is taken only for a leader");

@@ -10,7 +10,7 @@ use super::gather::PeerRow;
 use super::request::ApiRequest;
 use super::{
     channels, cluster, connections, consumers, drops, exchanges, links, nodes, overview, peek, queues, repair, streams,
-    vhosts,
+    trace, vhosts,
 };
 use crate::management::groups;
 use crate::management::http::error::{Error, Result};
@@ -50,6 +50,7 @@ fn restore(node: Arc<Node>, topic: &Topic, Caller { user, parts, query }: Caller
         Topic::Repair { .. } if request.optional("vhost").is_none() => Some("vhost"),
         Topic::Repair { .. } => Some("queue"),
         Topic::Channel => Some("channel"),
+        Topic::Trace { .. } => Some("vhost"),
         _ => None,
     };
     match needed.filter(|part| request.optional(part).is_none()) {
@@ -72,6 +73,7 @@ async fn part(request: &ApiRequest, topic: Topic) -> Result<Vec<u8>> {
             json(streams::delete_own_offset(request, streams::own(request, id)?, name.0).await?)
         }
         Topic::Drops => json(PeerRow::list(request, &drops::own_rows(request).await?)?),
+        Topic::Trace { id, conditions, is_last } => json(trace::own_part(request, id, &conditions, is_last).await?),
         Topic::Connections => json(PeerRow::list(request, &connections::own_rows(request).await?)?),
         Topic::Connection => json(connections::describe_own(request).await?),
         Topic::CloseConnection { reason } => json(connections::close_own(request, &reason).await?),

@@ -27,7 +27,7 @@ fn question(request: &ApiRequest, topic: Topic) -> Question {
     Question::Part(topic, Caller { user: ExactName(request.user.name.clone()), parts, query: request.query.0.clone() })
 }
 
-async fn ask_all<T: DeserializeOwned>(request: &ApiRequest, topic: Topic) -> Vec<(Arc<str>, Asked<T>)> {
+pub async fn ask_all<T: DeserializeOwned>(request: &ApiRequest, topic: Topic) -> Vec<(Arc<str>, Asked<T>)> {
     match &request.node.peers {
         Some(peers) => peers.ask_all(&question(request, topic)).await,
         None => Vec::new(),

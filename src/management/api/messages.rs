@@ -13,7 +13,7 @@ use crate::management::http::error::{Error, Reply, Result, ok};
 use crate::management::http::fields::Fields;
 use crate::management::http::input::{Input, required};
 use crate::management::http::json::{from_table, short};
-use crate::message::{Envelope, Message};
+use crate::message::{Envelope, Message, RUN_MAX};
 use crate::queue::{Answer, GetAckMode, Request};
 use crate::queue::{Delivery, DeliveryNumber, Disposition, PropertiesMax, Settlement};
 use crate::shard::ExternalCommand;
@@ -162,6 +162,17 @@ async fn fetch(
     Ok(got)
 }
 
+/// Tells the traces and the firehose, which hear of other gets from their channels.
+fn trace_get(request: &ApiRequest, queue: QueueAddress, got: &[(Delivery, u32)], then: Option<Disposition>) {
+    let Ok(vhost) = request.vhost(&request.node.catalog()).map(|(key, _)| key) else { return };
+    for slice in got.chunks(RUN_MAX) {
+        let messages: Vec<_> = slice.iter().map(|(it, _)| (it.message.clone(), it.redelivered)).collect();
+        let login = Login { user: request.user.name.clone(), vhost };
+        let visit = ExternalCommand::Visit(Box::new(move |shard| shard.trace_get(queue.key, &login, &messages, then)));
+        request.node.reactors.send_to_shard(queue.reactor, visit);
+    }
+}
+
 pub async fn get(request: ApiRequest) -> Reply {
     let (queue, input) = (queues::find_readable(&request)?, request.input()?);
     let (count, format) = (required("count", input.integer("count")?)?, PayloadFormat::read(&input, usize::MAX)?);
@@ -175,6 +186,7 @@ pub async fn get(request: ApiRequest) -> Reply {
         }
     };
     let got = fetch(&request, queue, count, &mut mode).await?;
+    trace_get(&request, queue, &got, (!matches!(mode, GetAckMode::NoAck)).then_some(disposition));
     if let GetAckMode::Consumer(consumer) = mode {
         for settlement in [Settlement::UpTo(DeliveryNumber::MAX, disposition), Settlement::Close { last_seen: None }] {
             request

@@ -40,5 +40,6 @@ pub mod replicas;
 pub mod request;
 mod routes;
 pub mod streams;
+pub mod trace;
 pub mod users;
 pub mod vhosts;

@@ -47,7 +47,7 @@ struct Order {
     format: PayloadFormat,
 }
 
-fn conditions(input: &Input) -> Result<Vec<String>> {
+pub fn conditions(input: &Input) -> Result<Vec<String>> {
     match input.get("match") {
         None => Ok(Vec::new()),
         Some(Value::String(condition)) => Ok(vec![condition.clone()]),

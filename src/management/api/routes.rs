@@ -8,7 +8,7 @@ use super::request::ApiRequest;
 use super::{
     backup, bindings, channels, cluster, connections, consumers, definitions, deprecated, drops, exchanges, explain,
     health, history, limits, links, messages, nodes, overview, parameters, peek, permissions, policies, queues,
-    quorum_health, repair, replicas, streams, users, vhosts,
+    quorum_health, repair, replicas, streams, trace, users, vhosts,
 };
 use crate::management::auth::role::Role;
 use crate::management::http::error::Reply;
@@ -44,6 +44,7 @@ pub static ROUTES: &[Route] = routes! {
         GET "history/:vhost" => history::list,
         GET "drops" => drops::list,
         GET "drops/:vhost" => drops::list,
+        POST "trace/:vhost" => trace::follow,
         GET "vhosts" => vhosts::list,
         GET "vhosts/:vhost" => vhosts::show,
         GET "vhost-limits" => limits::of_vhosts,

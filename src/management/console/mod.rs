@@ -54,6 +54,7 @@ const FILES: &[(&str, &str)] = embed![
     "views/connections.js",
     "views/consumers.js",
     "views/definitions.js",
+    "views/drops.js",
     "views/exchanges.js",
     "views/latency.js",
     "views/limits.js",

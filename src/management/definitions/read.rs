@@ -47,9 +47,7 @@ pub fn vhost(name: Name, input: &Input, catalog: &Catalog) -> Result<Vhost> {
             }
         };
     }
-    if input.is_set("tracing")? {
-        return Err(Error::bad("'tracing' is not supported"));
-    }
+    vhost.is_tracing = input.flag("tracing")?.unwrap_or(vhost.is_tracing);
     Ok(vhost)
 }
 

@@ -45,6 +45,7 @@ pub enum Topic {
     StreamOffsets { id: u64 },
     DeleteStreamOffset { id: u64, name: ExactName },
     Drops,
+    Trace { id: u64, conditions: Vec<String>, is_last: bool },
     Connections,
     Connection,
     CloseConnection { reason: String },

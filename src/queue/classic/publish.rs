@@ -82,7 +82,7 @@ impl ClassicQueue {
             let Some(message) = publish.messages.next() else { return accept(publish.origin, terms, effects) };
             let entry = new_entry(message, terms, &mut self.next_seq, now);
             if may_refuse && self.has_no_room_for(&entry) {
-                self.refuse(entry, now, effects);
+                self.refuse(entry, publish.origin, now, effects);
                 break Some(EnqueueResult::QueueFull);
             }
             let consumer = if may_deliver && self.ready.is_empty() { self.consumers.choose(effects) } else { None };
@@ -157,9 +157,9 @@ impl ClassicQueue {
     }
 
     #[cold]
-    fn refuse(&mut self, entry: Entry, now: Time, effects: &mut impl QueueEffects) {
+    fn refuse(&mut self, entry: Entry, origin: Origin, now: Time, effects: &mut impl QueueEffects) {
         if self.settings.overflow != Overflow::RejectPublishDlx {
-            return;
+            return effects.turned_away(entry.loaded_message(), origin);
         }
         // A replicated queue can only move to disk what it has stored, and a dead letter may have to wait there.
         let is_stored = self.replicated.is_some() && self.settings.dead_letter.is_some();

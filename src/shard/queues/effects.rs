@@ -8,6 +8,7 @@ use super::info::QueueInfo;
 use super::recorder::Recorder;
 use super::services::{Context, QueueServices};
 use crate::amqp::Name;
+use crate::context::drops::DropCause;
 use crate::context::meters::Stat;
 use crate::context::{ChannelEvent, ShardContext};
 use crate::ids::ChannelId;
@@ -65,6 +66,9 @@ impl<'a, const MAY_LEAD: bool> Effects<'a, MAY_LEAD> {
 impl<const MAY_LEAD: bool> QueueEffects for Effects<'_, MAY_LEAD> {
     #[inline(always)]
     fn enqueued(&mut self, origin: Origin, result: EnqueueResult) {
+        if result != EnqueueResult::Accepted {
+            self.info.refusal = Some(result);
+        }
         if let Some(recorder) = self.recorder() {
             recorder.answer(origin, result);
             return self.shard.outboxes.enqueued(origin, result);
@@ -88,6 +92,14 @@ impl<const MAY_LEAD: bool> QueueEffects for Effects<'_, MAY_LEAD> {
             self.enqueued(origin, EnqueueResult::Accepted);
         } else if !matches!(origin, Origin::Channel(_, None)) {
             self.services.journal.wait(Waiter::Publisher(origin));
+        }
+    }
+
+    fn turned_away(&mut self, message: &Message, origin: Origin) {
+        // A dead letter's own queue lists it, and a repair keeps its message.
+        if let (Origin::Channel(..), Some(record)) = (origin, self.shard.catalog.queues.get(self.info.key)) {
+            let cause = DropCause::in_queue("refused", Some(self.info.definition.name.clone()));
+            self.shard.note_drop(record.vhost, cause, message.envelope(), None);
         }
     }
 

@@ -9,7 +9,7 @@ use crate::catalog::{self, DeadLetterTarget, Definition, DefinitionCommand};
 use crate::context::meters::{MessageStats, Recorder};
 use crate::context::{PendingDefinition, ShardContext};
 use crate::ids::{QueueAddress, QueueId, QueueKey};
-use crate::queue::{Answer, ReplyTo};
+use crate::queue::{Answer, EnqueueResult, ReplyTo};
 
 pub struct QueueInfo {
     pub key: QueueKey,
@@ -26,6 +26,8 @@ pub struct QueueInfo {
     /// It is in the list of those that wait to read from the disk, or to send a dead letter.
     pub waits_to_read: bool,
     pub waits_to_republish: bool,
+    /// How it last refused a publish, for a trace.
+    pub refusal: Option<EnqueueResult>,
     pub stats: MessageStats,
     /// How long messages waited for a consumer, and then for their acknowledgement.
     pub waits: Recorder,
@@ -50,6 +52,7 @@ impl QueueInfo {
             deduplicator: None,
             waits_to_read: false,
             waits_to_republish: false,
+            refusal: None,
             stats: MessageStats::default(),
             waits: Recorder::default(),
             acks: Recorder::default(),

@@ -139,6 +139,11 @@ impl LocalLog {
         }
     }
 
+    /// The write that will have what is decided now.
+    pub fn next_write(&self) -> u64 {
+        self.next_index
+    }
+
     /// The query must be about what is safe.
     pub fn ask(&mut self, query: StreamQuery, shard: &mut ShardContext) {
         if !mem::replace(&mut self.has_leadership, true) {

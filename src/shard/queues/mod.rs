@@ -33,6 +33,7 @@ use super::journal::Journal;
 use crate::catalog::{Node, QueueType};
 use crate::cluster::{PeerState, View};
 use crate::collections::SecondaryMap;
+use crate::context::tracer::{Action, Awaited};
 use crate::context::{GlobalPrefetch, SessionsCommand, ShardContext};
 use crate::ids::{ChannelId, QueueKey, RepublishKey, VhostKey};
 use crate::message::IdMemory;
@@ -306,6 +307,7 @@ impl Queues {
         self.services.journal.take_batch(&mut shard.outboxes).inspect(|_| {
             self.services.memory.on_batch_taken();
             self.services.ids.on_batch_taken();
+            shard.tracer.batches += 1;
         })
     }
 
@@ -317,6 +319,10 @@ impl Queues {
     pub fn on_batch_done(&mut self, mut batch: Batch, shard: &mut ShardContext) {
         self.services.memory.on_batch_done(&mut shard.outboxes);
         self.services.ids.on_batch_done(batch.log_fault.is_some());
+        if shard.tracer.is_on() {
+            let action = if batch.log_fault.is_some() { Action::StoreFailed } else { Action::Stored };
+            shard.tracer.on_done(Awaited::Journal, shard.tracer.batches, &action);
+        }
         let has_refusals = !batch.unspilled.is_empty();
         for page in batch.unspilled.drain(..) {
             // A leader may have taken the place of the queue that spilled it, and would take its entries for purged ones.

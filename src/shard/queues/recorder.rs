@@ -369,6 +369,10 @@ impl Recorder {
         Mark { batch, committed: self.committed }
     }
 
+    pub fn open_batch(&self) -> Option<u64> {
+        self.open.as_ref().map(|open| open.number)
+    }
+
     pub fn take_batch(&mut self) -> Option<(u64, Vec<Bytes>)> {
         let OpenBatch { number, bytes, .. } = self.open.take()?;
         self.finish_lending();

@@ -13,14 +13,15 @@ use super::allowance::{Allowance, Charge, Destination};
 use super::info::QueueInfo;
 use super::recorder::Leadership;
 use super::wait_list::WaitList;
-use crate::amqp::Properties;
 use crate::catalog::{Routed, Routing, RoutingInput};
 use crate::client::COLD_TARGET_COST;
 use crate::collections::SlotMap;
 use crate::context::ShardContext;
+use crate::context::drops::DropCause;
 use crate::context::meters::Stat;
+use crate::context::tracer::Action;
 use crate::ids::{ExchangeKey, QueueAddress, QueueKey, RepublishKey};
-use crate::message::{Death, Entry, IdCheck, Message, PublishOptions, extra_keys, queues_died_in};
+use crate::message::{Death, DeathReason, Entry, IdCheck, Message, PublishOptions, extra_keys, queues_died_in};
 use crate::queue::{Cause, DeadLetter, EnqueueResult, Lease, Origin, RepublishStatus};
 use crate::shard::journal::Journal;
 use crate::store::Op;
@@ -213,6 +214,9 @@ impl Republisher {
         let must_wait = || must_arrive || (message.is_some() && shard.lease() == Lease::Lapsed);
         let must_retry = is_unroutable && letter.reached.is_empty() && must_wait() && has_source();
         let is_lost = self.targets.is_empty() && letter.reached.is_empty() && !must_retry;
+        if shard.tracer.is_on() && (is_lost || !self.targets.is_empty()) {
+            trace_departure(&letter, source.key, &self.targets, shard);
+        }
         let (is_retry, mut removed) = (letter.is_retry, None);
         let status = if let Some(message) = message.filter(|_| !self.targets.is_empty()) {
             let destination = self.destination(shard);
@@ -414,9 +418,22 @@ fn remove_from_source(letter: &DeadLetter, source: Source, journal: &mut Journal
 fn note_loss(letter: &DeadLetter, source: QueueKey, reason: &'static str, shard: &mut ShardContext) {
     let Some(record) = shard.catalog.queues.get(source) else { return };
     let envelope = letter.entry.message.as_ref().map(Message::envelope).unwrap_or_default();
-    let Properties { user_id, app_id, .. } = envelope.decode();
+    let queue = matches!(letter.cause, Cause::Died(_)).then(|| record.definition.name.clone());
     shard.meters.count(record.vhost, Stat::Discarded, 1);
-    let dropped = shard.meters.note_drop(shard.now, record.vhost, reason, envelope);
-    dropped.queue = matches!(letter.cause, Cause::Died(_)).then(|| record.definition.name.clone());
-    dropped.sender.extend_from_slice(user_id.or(app_id).unwrap_or_default());
+    shard.note_drop(record.vhost, DropCause::in_queue(reason, queue), envelope, None);
+}
+
+/// Tells the traces that a message leaves its queue for `targets`, or for nowhere.
+#[cold]
+fn trace_departure(letter: &DeadLetter, source: QueueKey, targets: &[QueueAddress], shard: &mut ShardContext) {
+    let Some(message) = &letter.entry.message else { return };
+    let action = || match letter.cause {
+        Cause::Due(_) => Action::Routed,
+        Cause::Died(reason) if targets.is_empty() => Action::Dropped { reason: reason.name().into() },
+        Cause::Died(reason) => Action::DeadLettered { reason: reason.name().into() },
+    };
+    if letter.cause == Cause::Died(DeathReason::Expired) && !letter.is_retry {
+        shard.trace_in_queue(source, message, &[], || Action::Expired);
+    }
+    shard.trace_in_queue(source, message, targets, action);
 }

@@ -27,8 +27,9 @@ pub use self::samples::{SAMPLES_MAX, Sample, sample_connections, sample_exchange
 pub use self::totals::{Totals, held_messages, total_connections, total_messages, total_queues};
 use super::Shard;
 use super::connections::ConnectionCursor;
-use crate::context::meters::{Churn, Dropped, LongTurn, MessageStats, SIZE_BOUNDS};
-use crate::ids::ExchangeKey;
+use crate::context::drops::DropGroup;
+use crate::context::meters::{Churn, LongTurn, MessageStats, SIZE_BOUNDS};
+use crate::ids::{ExchangeKey, VhostKey};
 
 /// How many objects one slice looks at.
 const SLICE: usize = 128;
@@ -94,8 +95,21 @@ pub fn reactor(shard: &Shard) -> ReactorReport {
     }
 }
 
-pub fn drops(shard: &Shard) -> Vec<Dropped> {
-    shard.context.meters.drops.iter().cloned().collect()
+/// The drops of one vhost, or of all. A slice has whole vhosts.
+pub fn drops(
+    shard: &Shard,
+    only: Option<VhostKey>,
+    from: Option<VhostKey>,
+) -> Slice<(VhostKey, DropGroup), Option<VhostKey>> {
+    let mut items = Vec::new();
+    let vhosts = shard.context.drops.vhosts_from(only.or(from));
+    for (vhost, groups) in vhosts.take_while(|(vhost, _)| only.is_none_or(|only| only == *vhost)) {
+        if items.len() >= SLICE {
+            return Slice { items, next: Some(Some(vhost)) };
+        }
+        items.extend(groups.iter().map(|group| (vhost, group.clone())));
+    }
+    Slice { items, next: None }
 }
 
 /// How many messages this reactor has put into and out of some exchanges, each with its position in `keys`.

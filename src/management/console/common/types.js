@@ -211,7 +211,8 @@
 
 /**
  * @typedef {Record<"vhost" | "reason" | "exchange" | "routing_key" | "sender", string>
- *   & { timestamp: number, queue: string | null }} Drop
+ *   & { timestamp: number, count: number, returned: boolean, headers: Table | null }
+ *   & Record<"queue" | "message_id", string | null>} Drop
  */
 
 /** @typedef {{ name: string, tags: string[], password_hash?: string, hashing_algorithm?: string }} User */
@@ -226,6 +227,7 @@
  * @property {string[]} tags
  * @property {string} default_queue_type
  * @property {boolean} protected_from_deletion
+ * @property {boolean} tracing
  * @property {number} [messages_ready]
  * @property {number} [messages_unacknowledged]
  * @property {MessageStats} [message_stats]

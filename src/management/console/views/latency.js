@@ -1,14 +1,14 @@
 import { firstPage, get, within } from "../common/api.js";
 import { vhostColumn } from "../common/columns.js";
-import { h } from "../common/dom.js";
-import { clock, exchangeName, micros } from "../common/format.js";
-import { exchangeSegment, href, queueLink } from "../common/links.js";
+import { clock, micros } from "../common/format.js";
+import { queueLink } from "../common/links.js";
 import { shortList } from "../common/list.js";
-import { badge, card, code, columns, empty, heading, muted, note, segments } from "../common/parts.js";
+import { card, columns, empty, heading, muted, note, segments } from "../common/parts.js";
 import { distributionChart, percentileColumns, percentileLines } from "../common/percentiles.js";
 import { isOwn, may, session } from "../common/session.js";
 import { table } from "../common/table.js";
 import { BrokerHistory, TIMES } from "../common/timeline.js";
+import { dropTable } from "./drops.js";
 
 /** @import { Page } from "../common/page.js" */
 /** @import { Drop, Measure, Paged, Queue, Reactor } from "../common/types.js" */
@@ -120,28 +120,6 @@ function queueTable(page, queues) {
     ],
     queues,
     { key: (queue) => [queue.vhost, queue.name] },
-  );
-}
-
-/** @param {Drop} drop */
-function placeOfDeath({ vhost, queue, exchange, routing_key: key }) {
-  if (queue !== null) return queueLink(vhost, queue);
-  return h("a", { href: href(["map"], { vhost, exchange: exchangeSegment(exchange), key }) }, "See why");
-}
-
-/** @param {Page} page @param {Drop[]} drops */
-function dropTable(page, drops) {
-  return table(
-    [
-      { title: "Time", minor: true, cell: (drop) => muted(clock(drop.timestamp)) },
-      { title: "Reason", cell: (drop) => badge(drop.reason, "warn") },
-      vhostColumn(page),
-      { title: "Exchange", minor: true, cell: (drop) => exchangeName(drop.exchange) },
-      { title: "Routing key", cell: (drop) => code(drop.routing_key) },
-      { title: "Queue", cell: placeOfDeath },
-      { title: "Sender", minor: true, cell: (drop) => muted(drop.sender) },
-    ],
-    drops,
   );
 }
 

@@ -76,6 +76,7 @@ export function vhostPage(page, name) {
           ["Tags", tagBadges(vhost)],
           ["Default queue type", queueType(vhost)],
           ["Deletion", vhost.protected_from_deletion && "protected"],
+          ["Firehose", vhost.tracing && "on"],
         ]),
         button("Edit", () => saveVhost(vhost), "small"),
       ),

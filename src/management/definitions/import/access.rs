@@ -24,7 +24,7 @@ pub fn vhost(import: &mut Import<'_>, entry: Input) -> Result<Outcome> {
 fn put_vhost(import: &mut Import<'_>, name: Name, mut entry: Input) -> Result<Outcome> {
     // RabbitMQ lets `metadata` win over the fields beside it, and reads the default queue type from there alone.
     let mut settings = entry.object("metadata")?.unwrap_or_default();
-    for key in ["description", "tags", "protected_from_deletion"] {
+    for key in ["description", "tags", "protected_from_deletion", "tracing"] {
         settings = settings.or(key, entry.get(key).cloned());
     }
     let vhost = read::vhost(name, &settings, import.dry_run.catalog())?;
@@ -32,9 +32,6 @@ fn put_vhost(import: &mut Import<'_>, name: Name, mut entry: Input) -> Result<Ou
     let in_force = vhost.default_queue_type.unwrap_or_default().name();
     if entry.get("default_queue_type").is_some_and(|it| !["", "undefined", in_force].iter().any(|same| it == same)) {
         import.report(Skipped, "'default_queue_type' is passed over, as on RabbitMQ: it counts inside 'metadata' only");
-    }
-    if entry.is_set("tracing")? {
-        import.report(Differs, "tracing is not supported, so nothing is published to amq.rabbitmq.trace");
     }
     import.put(Definition::Vhost(vhost.clone().into()))?;
     pairs_to_object(&mut entry, "limits");

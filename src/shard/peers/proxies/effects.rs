@@ -3,7 +3,9 @@
 use super::services::Context;
 use crate::amqp::ReplyCode;
 use crate::catalog::{Definition, DefinitionCommand};
+use crate::context::drops::DropCause;
 use crate::context::meters::Stat;
+use crate::context::tracer::Action;
 use crate::context::{ChannelEvent, PendingDefinition};
 use crate::ids::{ChannelId, FenceKey, LinkKey, NodeNumber, QueueAddress, QueueKey};
 use crate::message::{Message, Run};
@@ -57,8 +59,9 @@ impl ProxyEffects for Effects<'_, '_> {
         let (Target::Queue(key), shard) = (self.info.target, &mut *self.cx.shard) else { return };
         let Some(record) = shard.catalog.queues.get(key) else { return };
         shard.meters.count(record.vhost, Stat::Discarded, 1);
-        let dropped = shard.meters.note_drop(shard.now, record.vhost, "unavailable", message.envelope());
-        dropped.queue = record.delayed_exchange.is_none().then(|| record.definition.name.clone());
+        let queue = record.delayed_exchange.is_none().then(|| record.definition.name.clone());
+        shard.note_drop(record.vhost, DropCause::in_queue("unavailable", queue), message.envelope(), None);
+        shard.trace_in_queue(key, message, &[], || Action::Dropped { reason: "unavailable".into() });
     }
 
     fn answer(&mut self, reply_to: ReplyTo, answer: Answer) {

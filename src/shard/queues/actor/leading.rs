@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::{QueueActor, Role};
 use crate::catalog::DefinitionCommand;
 use crate::context::PendingDefinition;
+use crate::context::tracer::{Action, Awaited};
 use crate::ids::{ConnectionId, QueueConsumerKey};
 use crate::queue::{ConsumerOptions, Origin, QueueCommand, Recipient, StreamPlace};
 use crate::shard::queues::copy::FirstCopy;
@@ -146,6 +147,9 @@ impl QueueActor {
 
     pub fn on_committed(&mut self, number: u64, cx: &mut Context<'_>) {
         self.recorder().on_committed(number, &mut cx.services.recorders);
+        if cx.shard.tracer.is_on() {
+            cx.shard.tracer.on_done(Awaited::Commit(self.info.id), number, &Action::Replicated);
+        }
         self.resume_senders(cx);
         self.submit_deletion_if_due(cx);
     }

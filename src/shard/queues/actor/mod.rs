@@ -7,6 +7,7 @@
 
 mod leading;
 mod stream;
+mod tracing;
 
 use std::mem;
 use std::time::Duration;
@@ -153,6 +154,9 @@ impl QueueActor {
         let (unwritten, held) = (cx.services.journal.open_bytes(), self.memory_bytes);
         self.info.stats.add(Stat::Published, count as u64);
         cx.shard.budget.spend(count);
+        if cx.shard.tracer.is_on() {
+            self.publish_traced(&mut publish, cx);
+        }
         while let before @ 1.. = publish.messages.len() {
             self.queue.publish(&mut publish, now, &mut Effects::<MAY_LEAD>::new(&mut self.info, cx));
             self.run_after::<MAY_LEAD>(before - publish.messages.len(), cx);
