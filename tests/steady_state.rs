@@ -209,6 +209,29 @@ fn a_message_allocates_nothing() {
     }
 }
 
+#[test]
+fn a_flood_of_drops_allocates_nothing() {
+    let _turn = TURN.lock();
+    let mut pair = Pair::new(Workload { confirms: true, ..Workload::default() });
+    let mut flood = |count: u64| {
+        for _ in 0..count {
+            let (key, mut headers, mut properties) = (format!("{:08}", pair.sent), TableBuilder::default(), Vec::new());
+            let (headers, message_id) = (Some(headers.put("tenant", "acme").view()), Some(key.as_bytes()));
+            Properties { headers, message_id, ..Default::default() }.write(&mut properties);
+            let routing_key = if pair.sent.is_multiple_of(2) { key.as_bytes() } else { b"typo" };
+            BasicPublish { routing_key, ..Default::default() }.write(&mut pair.publisher.output, 1);
+            ContentHeader::basic(0, &properties).write(&mut pair.publisher.output, 1);
+            pair.sent += 1;
+        }
+        pair.publisher.flush();
+        pair.publisher.until(|method| matches!(method, Method::BasicAck(it) if it.delivery_tag == pair.sent));
+    };
+    (0..10).for_each(|_| flood(400));
+    let before = ALLOCATIONS.load(Relaxed);
+    (0..100).for_each(|_| flood(50));
+    assert_eq!(ALLOCATIONS.load(Relaxed) - before, 0);
+}
+
 /// These stand in for the C library's functions in this program, to count the reactor's calls.
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod system_calls {

@@ -72,7 +72,6 @@ def test_an_export_of_our_own_brings_back_a_queue_that_the_broker_named(admin, v
         ({"limits": {"max-tables": 0}}, "skipped"),
         ({"limits": "none"}, "skipped"),
         ({"default_queue_type": "quorum"}, "skipped"),
-        ({"tracing": True}, "differs"),
     ],
 )
 def test_a_field_of_a_vhost_that_has_no_effect(admin, vhost, load, field, kind):

@@ -40,7 +40,7 @@ def test_dead_letter_for_a_missing_exchange_is_counted_as_lost(start_broker):
     queue = ch.queue({"x-message-ttl": 0, "x-dead-letter-exchange": "missing"})
     ch.put(queue, "a", "b")
     eventually(lambda: broker.get(f"/api/queues/%2F/{queue}").get("message_stats", {}).get("discard"), 2)
-    assert [(drop["reason"], drop["queue"]) for drop in broker.get("/api/drops")] == [("expired", queue)] * 2
+    assert [(it["reason"], it["queue"], it["count"]) for it in broker.get("/api/drops")] == [("expired", queue, 2)]
 
 
 def test_what_a_full_queue_refuses_is_shown_as_dropped(start_broker):

@@ -7,7 +7,7 @@ use super::{Import, Outcome, limits};
 use crate::amqp::Name;
 use crate::catalog::{Definition, Hashing, User};
 use crate::management::definitions::read;
-use crate::management::definitions::report::FindingKind::{Differs, Invalid, Password, Skipped};
+use crate::management::definitions::report::FindingKind::{Invalid, Password, Skipped};
 use crate::management::http::error::Result;
 use crate::management::http::input::{Input, required};
 use crate::management::http::json::short;

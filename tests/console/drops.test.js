@@ -1,0 +1,23 @@
+import { visit } from "./browser.js";
+import { card, consoleTest, follow, sees, shows } from "./harness.js";
+
+consoleTest("drops are counted, name a message, and outlast a flood", async ({ page, vhost, channel }) => {
+  await channel.assertQueue("full", { maxLength: 0 });
+  channel.publish("amq.headers", "typo", Buffer.from(""), { mandatory: true, messageId: "m-1", headers: { a: "b" } });
+  await channel.waitForConfirms();
+  for (let number = 1; number <= 300; number++)
+    channel.sendToQueue("full", Buffer.from(""), { messageId: `n-${number}` });
+  await channel.waitForConfirms();
+
+  await visit(page, ["latency"], { vhost });
+  const rows = card(page, "Recent drops").locator("tbody tr");
+  await shows(rows.locator(".badge, .numeric, code"), [
+    ...["maxlen", "300", "full", "n-300"],
+    ...["unroutable", "returned", "1", "typo", "m-1"],
+  ]);
+
+  await channel.assertQueue("late");
+  await channel.bindQueue("late", "amq.headers", "", { a: "b" });
+  await follow(rows.last(), "See why");
+  await sees(page, "Reaches 1 queue");
+});
