@@ -50,6 +50,7 @@ mod server;
 mod shard;
 #[cfg(test)]
 mod simulation;
+mod stalls;
 mod store;
 #[doc(hidden)]
 pub mod system;

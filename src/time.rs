@@ -1,5 +1,6 @@
 //! Time as a plain value, so that the core can run under a fake clock.
 
+use std::fmt;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
@@ -55,6 +56,24 @@ impl WallTime {
     }
 }
 
+impl fmt::Display for WallTime {
+    /// In UTC and to the millisecond, as in `2026-03-01T14:03:07.120Z`.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mut days, seconds, mut year) = (self.unix_seconds() / 86_400, self.unix_seconds() % 86_400, 1970u64);
+        let leap_day = |year: u64| u64::from(year.is_multiple_of(if year.is_multiple_of(100) { 400 } else { 4 }));
+        while days >= 365 + leap_day(year) {
+            (days, year) = (days - 365 - leap_day(year), year + 1);
+        }
+        let (lengths, mut month) = ([31, 28 + leap_day(year), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31], 0);
+        while days >= lengths[month] {
+            (days, month) = (days - lengths[month], month + 1);
+        }
+        write!(formatter, "{year}-{:02}-{:02}T", month + 1, days + 1)?;
+        let millis = self.unix_millis() % 1000;
+        write!(formatter, "{:02}:{:02}:{:02}.{millis:03}Z", seconds / 3600, seconds / 60 % 60, seconds % 60)
+    }
+}
+
 /// How many nanoseconds the wall clock is ahead of the broker's.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WallOffset(i64);
@@ -83,5 +102,23 @@ pub struct ClockReading {
 impl ClockReading {
     pub fn offset(self) -> WallOffset {
         WallOffset(self.wall.0.wrapping_sub(self.time.0).cast_signed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wall_time_is_shown_in_utc() {
+        let shown =
+            [0, 951_868_799_999, 1_798_761_599_007, 4_107_542_400_000].map(|it| WallTime(it * 1_000_000).to_string());
+        let expected = [
+            "1970-01-01T00:00:00.000Z",
+            "2000-02-29T23:59:59.999Z",
+            "2026-12-31T23:59:59.007Z",
+            "2100-03-01T00:00:00.000Z",
+        ];
+        assert_eq!(shown, expected);
     }
 }

@@ -53,6 +53,7 @@ use crate::cluster::ClusterStatus;
 use crate::links::client::TlsLoader;
 use crate::reactor::ReactorHandle;
 use crate::reactor::peers::PeerHandle;
+use crate::stalls::StallLog;
 use crate::store::backup::LiveDisk;
 use crate::system;
 
@@ -64,6 +65,7 @@ pub struct Setup {
     pub stored: Arc<Vec<Change>>,
     pub commits: Commits,
     pub gauges: Arc<Gauges>,
+    pub stalls: Arc<StallLog>,
     pub disk: LiveDisk,
     pub definitions_limit: MemoryLimit,
     /// The core of each reactor, if they are pinned.

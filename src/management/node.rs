@@ -37,6 +37,7 @@ use crate::links::Supervisor;
 use crate::links::client::Dialler;
 use crate::queue::{Answer, Request};
 use crate::shard::report::MemoryReport;
+use crate::stalls::StallLog;
 use crate::store::backup::LiveDisk;
 use crate::system::Descriptors;
 use crate::time::Time;
@@ -60,6 +61,7 @@ pub struct Node {
     pub reactors: Reactors,
     pub reactor_cores: Vec<usize>,
     pub gauges: Arc<Gauges>,
+    pub stalls: Arc<StallLog>,
     pub disk: LiveDisk,
     pub definitions_limit: MemoryLimit,
     pub certificate_expiry: Option<Arc<AtomicU64>>,
@@ -125,6 +127,7 @@ impl Node {
             reactors: Reactors::new(setup.reactor_handles),
             reactor_cores: setup.reactor_cores,
             gauges: setup.gauges,
+            stalls: setup.stalls,
             disk: setup.disk,
             definitions_limit: setup.definitions_limit,
             listeners,

@@ -29,6 +29,7 @@ use crate::context::TURN_TIME;
 use crate::ids::ConnectionId;
 use crate::protocol::{LocalLink, SocketAction, SocketInfo};
 use crate::shard::{ExternalCommand, MigratingConnection, Shard};
+use crate::stalls::{Cause, Stall, StallSink, WAIT_MIN};
 use crate::time::Time;
 
 /// How many sockets one turn reads.
@@ -74,13 +75,23 @@ pub struct EventLoop<I: Io> {
     next_reactor: usize,
     /// A socket's key here is its *token*. A token is used again once its socket has closed.
     sockets: Slab<Socket<I::Stream>>,
-    /// The tokens of the sockets that may have input. Each is read once and then goes to the back.
-    read_queue: VecDeque<usize>,
+    /// The tokens of the sockets that may have input. Each is read once and then goes to the back. With each is the
+    /// time since which that input has waited.
+    read_queue: VecDeque<(usize, Time)>,
+    /// That time for the input that this turn finds.
+    arrived: Time,
     /// The connections that have more output, and room for it in their sockets.
     unflushed: Vec<ConnectionId>,
     buffer: Box<[u8]>,
     /// Only the reactors of a cluster have these.
     links: Option<Box<LinkSockets<I>>>,
+
+    index: u16,
+    pub(super) stalls: StallSink,
+    /// When the storage thread got its batch.
+    submitted: Time,
+    /// When a turn last had input from a client, or the result of a write.
+    pub(super) last_traffic: Time,
 }
 
 impl<I: Io> EventLoop<I> {
@@ -110,6 +121,11 @@ impl<I: Io> EventLoop<I> {
             unflushed: Vec::new(),
             buffer: vec![0; READ_BUFFER].into(),
             links: None,
+            arrived: Time::EARLIEST,
+            index,
+            stalls: StallSink::default(),
+            submitted: Time::EARLIEST,
+            last_traffic: Time::EARLIEST,
         }
     }
 
@@ -153,6 +169,12 @@ impl<I: Io> EventLoop<I> {
             || self.rings.iter().any(|rings| rings.has_work(&mut self.shard))
     }
 
+    /// Whether it is the one to see a pause of an idle broker. In a cluster, the pings wake it often enough for that.
+    #[inline]
+    pub(super) fn watches_when_idle(&self) -> bool {
+        self.index == 0 && self.links.is_none()
+    }
+
     /// When the next timer is due.
     #[inline]
     pub(super) fn next_deadline(&self) -> Time {
@@ -170,7 +192,9 @@ impl<I: Io> EventLoop<I> {
     /// Takes one turn, and returns the name of its main activity, for the report of long turns.
     ///
     /// Input is handled first, and its output is written before any background work, which would add to its latency.
-    pub fn turn(&mut self, events: impl Iterator<Item = Event>, began: Time) -> &'static str {
+    /// The events have waited since `arrived`, which after a stall is earlier than `began`.
+    pub fn turn(&mut self, events: impl Iterator<Item = Event>, arrived: Time, began: Time) -> &'static str {
+        self.arrived = arrived;
         self.own_handle.wake_flag.set_awake();
         self.shard.begin_turn(began);
         self.io.on_new_budget(&mut self.shard);
@@ -178,6 +202,7 @@ impl<I: Io> EventLoop<I> {
 
         // A finished sync lets confirms and acknowledgements go, so it comes before the first flush.
         if self.shard.group_store().is_some_and(|client| client.has_answer()) {
+            self.last_traffic = began;
             self.shard.receive_group_store_answers();
             self.renew_budget();
         }
@@ -186,16 +211,20 @@ impl<I: Io> EventLoop<I> {
         {
             self.renew_budget();
         }
-        let (has_read, mut leftover) = self.read_sockets();
+        let (oldest_input, mut leftover) = self.read_sockets();
         self.receive_commands();
         let (has_written, after_flush) = self.flush();
         leftover |= after_flush;
-        if has_read && has_written {
-            let time = self.io.now() - began;
-            self.shard.meters().socket_to_socket.saturating_record(time.as_nanos() as u64);
+        if oldest_input != Time::NEVER {
+            self.last_traffic = began;
+            // Input that has had to wait counts even if its answer comes later, or from another reactor.
+            if has_written || oldest_input < began {
+                let time = self.io.now() - oldest_input;
+                self.shard.meters().socket_to_socket.saturating_record(time.as_nanos() as u64);
+            }
         }
 
-        self.receive_storage_result();
+        self.receive_storage_result(began);
         leftover |= self.run_control_commands();
         self.accept(began);
         let activity = self.shard.run_background();
@@ -209,6 +238,7 @@ impl<I: Io> EventLoop<I> {
         if let Some(batch) = batch {
             self.storage.submit(batch);
             self.io.wake_storage();
+            self.submitted = self.io.now();
         }
         while let Some(migrating) = self.shard.next_migrating() {
             self.detach(migrating);
@@ -252,16 +282,17 @@ impl<I: Io> EventLoop<I> {
         let socket = &mut self.sockets[token];
         if socket.is_readable && !socket.is_in_read_queue {
             socket.is_in_read_queue = true;
-            self.read_queue.push_back(token);
+            self.read_queue.push_back((token, self.arrived));
         }
     }
 
-    /// Reads each queued socket once, for as long as the budget lasts. Also returns whether there was any input.
+    /// Reads each queued socket once, for as long as the budget lasts. Also returns since when the oldest input had waited,
+    /// or [`Time::NEVER`] if there was none.
     #[inline]
-    fn read_sockets(&mut self) -> (bool, Leftover) {
-        let mut has_read = false;
+    fn read_sockets(&mut self) -> (Time, Leftover) {
+        let mut oldest_input = Time::NEVER;
         for _ in 0..self.read_queue.len().min(READS_MAX) {
-            let token = self.read_queue.pop_front().expect("each round takes one token");
+            let (token, arrived) = self.read_queue.pop_front().expect("each round takes one token");
             // The socket may have closed or moved away since it was queued.
             let Some(socket) = self.sockets.get_mut(token) else { continue };
             socket.is_in_read_queue = false;
@@ -270,7 +301,9 @@ impl<I: Io> EventLoop<I> {
                     let limit = self.io.read_limit().min(self.buffer.len());
                     match socket.read(&mut self.buffer[..limit], &mut self.shard) {
                         Ok(len) => {
-                            has_read |= len > 0;
+                            if len > 0 {
+                                oldest_input = oldest_input.min(arrived);
+                            }
                             self.shard.receive(socket.id, &self.buffer[..len]);
                             self.queue_read(token);
                         }
@@ -286,7 +319,7 @@ impl<I: Io> EventLoop<I> {
                 break;
             }
         }
-        (has_read, Leftover(!self.read_queue.is_empty()))
+        (oldest_input, Leftover(!self.read_queue.is_empty()))
     }
 
     #[inline]
@@ -300,8 +333,13 @@ impl<I: Io> EventLoop<I> {
     }
 
     #[inline]
-    fn receive_storage_result(&mut self) {
+    fn receive_storage_result(&mut self, now: Time) {
         if let Some((batch, took)) = self.storage.take_result() {
+            self.last_traffic = now;
+            // Unlike `took`, this includes the wait for a sync of the store's own upkeep.
+            if took.is_some() && now - self.submitted >= WAIT_MIN {
+                self.stalls.report(Stall::new(self.submitted, now, Cause::SlowSync { reactor: Some(self.index) }));
+            }
             took.inspect(|took| self.shard.meters().syncs.saturating_record(took.as_nanos() as u64));
             self.shard.finish_batch(batch);
         }

@@ -19,6 +19,7 @@ use super::storage::{self, StorageClient};
 use super::turn_timer::TurnTimer;
 use crate::clock::Clock;
 use crate::shard::Shard;
+use crate::stalls::StallSink;
 use crate::store::Store;
 use crate::system;
 use crate::time::Time;
@@ -36,6 +37,8 @@ pub(super) const STORAGE_NICENESS: i32 = -5;
 const PAGER_NICENESS: i32 = 5;
 /// A reactor on the core of its storage thread yields after this much work, while that thread has a batch.
 const YIELD_AFTER: Duration = Duration::from_micros(100);
+/// Linux may end a wait late by its timeout over this, to save wake-ups.
+const SLACK_DIVISOR: u64 = 200;
 
 pub type ReactorHandle = super::handle::ReactorHandle<OsIo>;
 pub type ControlCommand = super::handle::ControlCommand<OsIo>;
@@ -100,10 +103,12 @@ pub struct Setup {
     pub busy_poll: Duration,
     /// The storage thread has no core but the reactor's, so spinning would keep it from running.
     pub shares_core: bool,
+    pub stalls: StallSink,
 }
 
 pub struct Reactor {
     event_loop: EventLoop<OsIo>,
+    timer: TurnTimer,
     busy_poll: Duration,
     shares_core: bool,
     /// How long the turns since the last yield took, while the storage thread had a batch.
@@ -111,34 +116,33 @@ pub struct Reactor {
 }
 
 impl Reactor {
-    pub fn new(shard: Shard, setup: Setup) -> Self {
-        let Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core } = setup;
+    pub fn new(mut shard: Shard, setup: Setup) -> Self {
+        let Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core, stalls } = setup;
+        shard.report_stalls_to(&stalls);
         let io = OsIo { clock, poll: endpoints.poll, listeners: Vec::new(), storage_thread: storage.thread };
-        let event_loop = EventLoop::new(shard, io, index, handles, endpoints.channels, storage.client);
-        Self { event_loop, busy_poll, shares_core, busy_since_yield: Duration::ZERO }
+        let mut event_loop = EventLoop::new(shard, io, index, handles, endpoints.channels, storage.client);
+        let timer = TurnTimer::new(index, stalls.clone(), clock.now());
+        event_loop.stalls = stalls;
+        Self { event_loop, timer, busy_poll, shares_core, busy_since_yield: Duration::ZERO }
     }
 
     /// Runs until the shard has stopped, and its storage thread has closed the store.
     pub fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(READS_MAX);
         let mut now = self.event_loop.io.now();
-        let mut timer = TurnTimer::new(now);
         // A yield can forfeit the rest of a time slice, also to another process, so it needs slices that are short.
         let yields = self.shares_core && system::use_short_slices(0);
         while !self.event_loop.is_finished() {
-            if !self.spin(&mut events, &mut now, &mut timer)? {
-                let timeout = match self.event_loop.prepare_to_sleep() {
-                    Sleep::No => Some(Duration::ZERO),
-                    Sleep::Until(deadline) => (deadline != Time::NEVER).then(|| deadline - now),
-                };
-                self.event_loop.io.poll(&mut events, timeout)?;
+            if !self.spin(&mut events, &mut now)? {
+                self.sleep(&mut events, &mut now)?;
             }
-            let began = self.event_loop.io.now();
-            let activity = self.event_loop.turn(events.iter().map(translate), began);
+            let (began, arrived) = (now, if events.is_empty() { now } else { self.timer.take_arrival(now) });
+            let activity = self.event_loop.turn(events.iter().map(translate), arrived, began);
             now = self.event_loop.io.now();
-            timer.turn(began, now, activity, self.event_loop.shard.meters());
+            self.timer.turn(began, now, activity, self.event_loop.shard.meters());
             if yields && self.yield_to_storage(now - began) {
-                now = self.event_loop.io.now();
+                let yielded = std::mem::replace(&mut now, self.event_loop.io.now());
+                self.timer.check_lateness(yielded, now);
             }
         }
         self.event_loop.finish();
@@ -164,20 +168,47 @@ impl Reactor {
 
     /// Polls without sleeping for a while, if so configured, to save the latency of a wake-up. Returns whether work came.
     #[inline]
-    fn spin(&mut self, events: &mut Events, now: &mut Time, timer: &mut TurnTimer) -> io::Result<bool> {
+    fn spin(&mut self, events: &mut Events, now: &mut Time) -> io::Result<bool> {
         if self.busy_poll.is_zero() || (self.shares_core && self.event_loop.storage.is_busy()) {
             return Ok(false);
         }
-        let (began, until) = (*now, self.event_loop.next_deadline().min(*now + self.busy_poll));
+        let until = self.event_loop.next_deadline().min(*now + self.busy_poll);
         loop {
-            self.event_loop.io.poll(events, Some(Duration::ZERO))?;
+            let before = *now;
+            self.poll(events, now, before)?;
+            self.timer.record_spin(*now - before);
             let has_work = !events.is_empty() || self.event_loop.has_work();
             if has_work || *now >= until {
-                timer.record_spin(*now - began);
                 return Ok(has_work);
             }
-            *now = self.event_loop.io.now();
         }
+    }
+
+    /// Waits until a turn is needed. A wake-up that is only for a look at the clock takes none.
+    #[inline]
+    fn sleep(&mut self, events: &mut Events, now: &mut Time) -> io::Result<()> {
+        let deadline = match self.event_loop.prepare_to_sleep() {
+            Sleep::No => *now,
+            Sleep::Until(deadline) => deadline.max(*now),
+        };
+        loop {
+            let quiet = *now - self.event_loop.last_traffic;
+            let next_look = self.timer.next_look(*now, quiet, self.event_loop.watches_when_idle());
+            self.poll(events, now, deadline.min(next_look))?;
+            if !events.is_empty() || *now >= deadline {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Waits for events, at most `until` a time that is not before `now`, and then reads the clock.
+    #[inline]
+    fn poll(&mut self, events: &mut Events, now: &mut Time, until: Time) -> io::Result<()> {
+        self.event_loop.io.poll(events, (until != Time::NEVER).then(|| until - *now))?;
+        let due = Time(until.0.saturating_add((until.0 - now.0) / SLACK_DIVISOR));
+        *now = self.event_loop.io.now();
+        self.timer.on_polled(due, *now, !events.is_empty());
+        Ok(())
     }
 }
 

@@ -14,7 +14,7 @@ use super::listeners::Listeners;
 use super::monitor::{self, Monitor};
 use super::resources::Resources;
 use super::startup::ShardParts;
-use super::{Config, Error, random, tls};
+use super::{Config, Error, cgroup, random, tls};
 use crate::catalog::{Change, DefinitionCommand, Outcome};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
@@ -23,6 +23,7 @@ use crate::message::pool;
 use crate::reactor::peers::PeerHandle;
 use crate::reactor::{self, ControlCommand, HandshakeThread, Reactor, ReactorHandle, Setup, Storage};
 use crate::shard::ExternalCommand;
+use crate::stalls::StallLog;
 use crate::store::backup::LiveDisk;
 use crate::store::groups::GroupStore;
 use crate::store::{self, Store};
@@ -36,6 +37,7 @@ pub struct Threads {
     wall_clock: WallClock,
     other_cores: Vec<usize>,
     store_gauges: Vec<Arc<store::Gauges>>,
+    stalls: Arc<StallLog>,
     /// The control thread takes them when it starts.
     events: Option<Events>,
     control: Option<ControlThread>,
@@ -72,6 +74,7 @@ impl Threads {
         let (reactor_handles, all_endpoints) = reactor::connect(resources.reactors).map_err(Error::new)?;
         let store_gauges = reactors.iter().map(|(store, _)| store.engine.gauges()).collect();
         let (events, instance_id) = (config.event_exchange.then(Events::open), random());
+        let stalls = Arc::new(StallLog::new(reactors.len(), Box::new(cgroup::throttled_time), clock.now()));
         let mut reactor_threads = Vec::new();
         for (index, ((store, parts), endpoints)) in (0..).zip(reactors.into_iter().zip(all_endpoints)) {
             let (core, handle) =
@@ -79,7 +82,8 @@ impl Threads {
             let shares_core = core.map_or(other_cores.len() == 1, |core| other_cores.contains(&core));
             let storage = Storage::spawn(store, index, other_cores.clone(), shares_core, handle).map_err(Error::new)?;
             let (handles, busy_poll) = (reactor_handles.clone(), config.busy_poll);
-            let setup = Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core };
+            let setup =
+                Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core, stalls: stalls.sink() };
             let sink = events.as_ref().map(|events| events.sender.sink());
             reactor_threads.push((format!("reactor-{index}"), move || {
                 // The thread is pinned before it allocates, so that the system gives it memory near its core.
@@ -106,6 +110,7 @@ impl Threads {
             wall_clock: clock_watcher.wall_clock.clone(),
             other_cores: other_cores.clone(),
             store_gauges,
+            stalls,
             events,
             control: None,
             handshake_threads: Vec::new(),
@@ -122,14 +127,21 @@ impl Threads {
     /// It comes before the monitor, which counts its memory.
     pub fn spawn_group_store(&mut self, store: GroupStore) -> Result<(), Error> {
         self.store_gauges.push(store.gauges.clone());
-        let threads = reactor::spawn_group_store(store, &self.other_cores, &self.reactor_handles);
+        let threads =
+            reactor::spawn_group_store(store, &self.other_cores, &self.reactor_handles, self.clock, self.stalls.sink());
         self.joinable.extend(threads.map_err(Error::new)?);
         Ok(())
     }
 
     pub fn spawn_monitor(&mut self, config: &Config) -> Result<Arc<Gauges>, Error> {
-        let mut monitor =
-            Monitor::new(config, self.reactor_handles.clone(), self.store_gauges.clone()).map_err(Error::new)?;
+        let mut monitor = Monitor::new(
+            config,
+            self.reactor_handles.clone(),
+            self.store_gauges.clone(),
+            self.stalls.clone(),
+            self.clock,
+        )
+        .map_err(Error::new)?;
         monitor.check();
         let gauges = monitor.gauges.clone();
         self.spawn_watcher("monitor", move |stop| monitor.run(stop))?;
@@ -161,6 +173,7 @@ impl Threads {
             stored,
             commits,
             gauges,
+            stalls: self.stalls.clone(),
             disk,
             definitions_limit: resources.definitions_limit,
             reactor_cores: config.cores.clone(),

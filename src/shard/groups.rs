@@ -4,6 +4,7 @@ use super::group_links::look_at_store;
 use super::{Shard, dispatch, leading};
 use crate::cluster::queue_groups::{Output, QueueGroups};
 use crate::context::{ClusterContext, ShardContext};
+use crate::stalls::StallSink;
 use crate::store::groups::{Answer, Client, RecoveredGroups};
 use crate::time::Time;
 
@@ -25,6 +26,10 @@ impl Shard {
             groups.restore(recovered);
             groups.set_view(view);
         }
+    }
+
+    pub fn report_stalls_to(&mut self, sink: &StallSink) {
+        self.context.cluster.iter_mut().for_each(|cluster| cluster.groups.report_stalls_to(sink.clone()));
     }
 
     /// The event loop carries its requests and answers.

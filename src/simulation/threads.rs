@@ -115,7 +115,7 @@ impl Threads {
         let began = clock.advance(now);
         self.event_loop.io.now = began;
         self.event_loop.io.stress = rng.one_in(stress).then(|| Rng::new(rng.in_range(..) as u64));
-        self.event_loop.turn(events.into_iter(), began);
+        self.event_loop.turn(events.into_iter(), began, began);
         self.state = State::Running;
         // Other threads get to run both before and after the decision to sleep, since work can be missed either way.
         if rng.one_in(2) {

@@ -36,7 +36,7 @@ def privilege(method, route):
         return "policies"
     if is_of_links:
         return "node" if route.endswith(":name") else "links"
-    return "node" if route.startswith(("nodes", "reactors")) or route == "cluster" else None
+    return "node" if route.startswith(("nodes", "reactors", "stalls")) or route == "cluster" else None
 
 
 @pytest.fixture

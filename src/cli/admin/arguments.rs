@@ -46,6 +46,7 @@ fn all() -> String {
 pub enum Command {
     Status(Status),
     List(List),
+    Top(Top),
     Add(Add),
     Remove(Remove),
     Restart(Restart),
@@ -79,7 +80,7 @@ command! {
     List {
         /// queues, exchanges, bindings, connections, channels, consumers, users, vhosts, permissions,
         /// topic-permissions, policies, operator-policies, vhost-limits, user-limits, shovels, federation-links,
-        /// parameters, drops or reactors
+        /// parameters, drops, stalls or reactors
         #[argh(positional)]
         pub kind: String,
         /// only those in this vhost
@@ -98,6 +99,29 @@ command! {
         #[argh(switch)]
         pub reverse: bool,
         /// print JSON
+        #[argh(switch)]
+        pub json: bool,
+    }
+}
+
+command! {
+    /// Watch the reactors, the slowest queues and consumers, and recent stalls, until Ctrl-C. Without a terminal, or with
+    /// --json, it prints them once.
+    #[argh(subcommand, name = "top")]
+    Top {
+        /// only the queues and consumers of this vhost
+        #[argh(option, short = 'p', arg_name = "NAME")]
+        pub vhost: Option<String>,
+        /// the time between two views (default 1)
+        #[argh(option, arg_name = "SECONDS", default = "1.0")]
+        pub interval: f64,
+        /// end after this many views
+        #[argh(option, short = 'n', arg_name = "NUMBER")]
+        pub count: Option<NonZeroU64>,
+        /// print one view, as --count 1 does
+        #[argh(switch)]
+        pub once: bool,
+        /// print each view as one line of JSON
         #[argh(switch)]
         pub json: bool,
     }

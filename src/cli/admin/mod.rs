@@ -13,6 +13,7 @@ mod password;
 mod progress;
 mod recover;
 mod repair;
+mod top;
 mod view;
 
 pub use self::arguments::Command;
@@ -24,6 +25,7 @@ impl Command {
         match self {
             Self::Status(status) => view::status(status),
             Self::List(list) => view::list(list),
+            Self::Top(command) => top::top(command),
             Self::Explain(explain) => view::explain(explain),
             Self::Add(add) => match &add.addition {
                 Addition::User(user) => change::add_user(user),

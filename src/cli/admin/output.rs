@@ -37,13 +37,17 @@ pub fn rows<'a>(columns: &[&str], objects: impl IntoIterator<Item = &'a Value>) 
 }
 
 /// Aligns the columns of neighbouring rows. An empty row starts a new table.
-pub fn print_table(rows: &[Vec<String>]) -> Result<(), Error> {
+pub fn format_table(rows: &[Vec<String>]) -> Result<String, Error> {
     let mut table = TabWriter::new(Vec::new());
     for row in rows {
         let cells: Vec<_> = row.iter().map(|cell| escape_controls(cell)).collect();
         writeln!(table, "{}", cells.join("\t")).map_err(Error::new)?;
     }
-    print(&String::from_utf8_lossy(&table.into_inner().map_err(Error::new)?))
+    Ok(String::from_utf8_lossy(&table.into_inner().map_err(Error::new)?).into_owned())
+}
+
+pub fn print_table(rows: &[Vec<String>]) -> Result<(), Error> {
+    print(&format_table(rows)?)
 }
 
 pub fn json(value: &Value) -> String {

@@ -24,7 +24,7 @@ enum Scope {
 }
 
 /// Each kind, with the columns that its table has by default.
-const KINDS: [(&str, Scope, &str); 19] = [
+const KINDS: [(&str, Scope, &str); 20] = [
     ("queues", Scope::After, "vhost,name,messages_ready,messages_unacknowledged,consumers,durable,policy"),
     ("exchanges", Scope::After, "vhost,name,type,durable,auto_delete,internal,policy"),
     ("bindings", Scope::After, "vhost,source,destination_type,destination,routing_key,arguments"),
@@ -43,11 +43,13 @@ const KINDS: [(&str, Scope, &str); 19] = [
     ("federation-links", Scope::After, "vhost,id,exchange,queue,upstream,uri,status,forwarded,error"),
     ("parameters", Scope::Filtered, "vhost,component,name,value"),
     ("drops", Scope::After, "vhost,reason,exchange,routing_key,queue,sender"),
+    ("stalls", Scope::Global, "time,length,cause,reactor,queue,detail"),
     ("reactors", Scope::Global, "reactor,core,busy,connections,queues,turn.p99,socket_to_socket.p99,sync.p99"),
 ];
 
 /// In a cluster, the usual table of these kinds also has the node.
-const KINDS_ON_A_NODE: [&str; 6] = ["queues", "connections", "channels", "shovels", "federation-links", "reactors"];
+const KINDS_ON_A_NODE: [&str; 7] =
+    ["queues", "connections", "channels", "shovels", "federation-links", "reactors", "stalls"];
 
 pub fn list(list: &List) -> Result<(), Error> {
     let (kind, scope, usual) =

@@ -7,6 +7,7 @@
 //! - `group` is one queue's member, and `shared` is what all of them share.
 //! - `peers` says which nodes are up, and `roster` which have members.
 //! - `message` is what members say, and `links` takes that to other nodes.
+//! - `stalls` reports slow commits and elections.
 
 mod group;
 mod links;
@@ -17,6 +18,7 @@ mod peers;
 mod report;
 mod roster;
 mod shared;
+mod stalls;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
@@ -40,6 +42,7 @@ use super::{View, Violation};
 use crate::catalog::Replication;
 use crate::collections::Timers;
 use crate::ids::{MemberId, NodeNumber, QueueId, QueueKey};
+use crate::stalls::StallSink;
 use crate::store::groups::{Answer, Paging, RecoveredGroups, RecoveredMember, Request};
 use crate::time::Time;
 
@@ -197,6 +200,10 @@ impl QueueGroups {
         self.shared.seed = seed;
     }
 
+    pub fn report_stalls_to(&mut self, sink: StallSink) {
+        self.shared.stalls.sink = sink;
+    }
+
     /// It comes before any row.
     pub fn restore(&mut self, recovered: RecoveredGroups) {
         self.recovered = recovered.members.into_iter().map(|member| (member.queue, member)).collect();
@@ -225,6 +232,7 @@ impl QueueGroups {
             self.shared.own.get_or_insert(Own { node, member, has_recovered: identity.has_recovered() });
         }
         self.shared.peers.set_view(view, self.shared.now);
+        self.shared.stalls.set_view(view, self.shared.now);
         self.shared.condition.is_drained = view.is_drained();
         self.needs_review = true;
     }

@@ -7,6 +7,7 @@ use super::message::Envelope;
 #[cfg(test)]
 use super::observation::Observation;
 use super::peers::Peers;
+use super::stalls::Stalls;
 use crate::ids::{MemberId, NodeNumber, QueueId, QueueKey};
 use crate::store::Position;
 use crate::store::groups::{Answer, Image, Request};
@@ -65,6 +66,7 @@ pub struct Shared {
     pub committing_leaders: usize,
     pub outputs: VecDeque<Output>,
     pub outbox: Vec<Envelope>,
+    pub stalls: Stalls,
 
     /// The groups to poll when the store has caught up, and when there is room for another snapshot.
     pub awaiting_store: Vec<QueueId>,

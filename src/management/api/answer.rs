@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::gather::PeerRow;
 use super::request::ApiRequest;
 use super::{
-    channels, cluster, connections, consumers, drops, exchanges, links, nodes, overview, peek, queues, repair, streams,
-    vhosts,
+    channels, cluster, connections, consumers, drops, exchanges, links, nodes, overview, peek, queues, repair, stalls,
+    streams, vhosts,
 };
 use crate::management::groups;
 use crate::management::http::error::{Error, Result};
@@ -63,6 +63,7 @@ async fn part(request: &ApiRequest, topic: Topic) -> Result<Vec<u8>> {
         Topic::Overview => json(overview::own_part(request).await?),
         Topic::Vhosts => json(vhosts::own_part(request).await?),
         Topic::Reactors => json(nodes::own_reactors(request).await?),
+        Topic::Stalls => json(PeerRow::list(request, &stalls::own_rows(request)?)?),
         Topic::Exchanges => json(exchanges::own_part(request).await?),
         Topic::Queues { ids, is_single } => json(queues::own_part(request, &ids, is_single).await?),
         Topic::Peek { id } => json(peek::own_part(request, id).await?),

@@ -39,6 +39,7 @@ pub mod repair;
 pub mod replicas;
 pub mod request;
 mod routes;
-pub mod streams;
+pub mod stalls;
+mod streams;
 pub mod users;
 pub mod vhosts;

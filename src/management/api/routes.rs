@@ -8,7 +8,7 @@ use super::request::ApiRequest;
 use super::{
     backup, bindings, channels, cluster, connections, consumers, definitions, deprecated, drops, exchanges, explain,
     health, history, limits, links, messages, nodes, overview, parameters, peek, permissions, policies, queues,
-    quorum_health, repair, replicas, streams, users, vhosts,
+    quorum_health, repair, replicas, stalls, streams, users, vhosts,
 };
 use crate::management::auth::role::Role;
 use crate::management::http::error::Reply;
@@ -152,6 +152,7 @@ pub static ROUTES: &[Route] = routes! {
         GET "nodes/:node" => nodes::show,
         GET "nodes/:node/memory" => nodes::memory,
         GET "reactors" => nodes::reactors,
+        GET "stalls" => stalls::list,
         GET "cluster" => cluster::show,
         GET "shovels/vhost/:vhost/:name" => links::show_shovel,
     }

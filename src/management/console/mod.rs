@@ -66,6 +66,7 @@ const FILES: &[(&str, &str)] = embed![
     "views/queue-members.js",
     "views/queue.js",
     "views/queues.js",
+    "views/stalls.js",
     "views/stream.js",
     "views/users.js",
     "views/vhosts.js",

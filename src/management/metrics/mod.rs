@@ -6,6 +6,7 @@ mod cluster;
 mod groups;
 mod process;
 mod queues;
+mod stalls;
 mod streams;
 mod text;
 
@@ -41,6 +42,7 @@ async fn scrape(node: &Node, is_per_object: bool) -> Reply {
     process::write_objects(node, groups::led_queues(&members), &totals, &reports, &mut page);
     process::write_messages(&totals.stats, &reports, &mut page);
     process::write_reactors(&reports, &mut page);
+    stalls::write(node, &mut page);
     if let Some(peers) = &node.peers {
         cluster::write(&peers.status, &mut page);
         groups::write_total(&members, &mut page);

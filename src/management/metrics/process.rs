@@ -134,7 +134,7 @@ pub fn write_reactors(reports: &[ReactorReport], page: &mut Page) {
         }
     };
     times("leveret_reactor_turn_seconds", "One pass of the event loop", |it| &it.turns);
-    times("leveret_reactor_socket_to_socket_seconds", "From waking with input to having written", |it| {
+    times("leveret_reactor_socket_to_socket_seconds", "From the arrival of input to having written", |it| {
         &it.socket_to_socket
     });
     times("leveret_reactor_sync_seconds", "One write to disk", |it| &it.syncs);

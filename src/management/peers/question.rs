@@ -38,6 +38,7 @@ pub enum Topic {
     Overview,
     Vhosts,
     Reactors,
+    Stalls,
     Exchanges,
     Queues { ids: Vec<u64>, is_single: bool },
     Peek { id: u64 },

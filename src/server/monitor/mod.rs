@@ -3,6 +3,7 @@
 //! It gives each reactor a [`budget`] of memory for messages, and lowers that as the process nears its limit. When
 //! memory or disk space runs low all the same it raises an *alarm*, on which the reactors block publishers, and it
 //! clears the alarm when there is enough again. Its readings go into [`Gauges`], which the HTTP API and the metrics show.
+//! With each reading it also has the [`StallLog`] take in what has been reported.
 //!
 //! It never waits for a reactor, because a reactor that is slow to answer may be the very one that is filling memory.
 
@@ -21,10 +22,12 @@ pub use self::budget::full_budget;
 use self::process_memory::ProcessMemory;
 pub use self::process_memory::memory_limit;
 use super::Config;
+use crate::clock::Clock;
 use crate::context::Alarms;
 use crate::management::Gauges;
 use crate::reactor::ReactorHandle;
 use crate::shard::ExternalCommand;
+use crate::stalls::StallLog;
 use crate::store::{self, Disk};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -39,6 +42,8 @@ pub struct Monitor {
     budget: Budget,
     alarms: Alarms,
     log: AlarmLog,
+    stalls: Arc<StallLog>,
+    clock: Clock,
 }
 
 impl Monitor {
@@ -46,6 +51,8 @@ impl Monitor {
         config: &Config,
         reactor_handles: Arc<[Arc<ReactorHandle>]>,
         stores: Vec<Arc<store::Gauges>>,
+        stalls: Arc<StallLog>,
+        clock: Clock,
     ) -> Result<Self, sysinfo::Error> {
         let memory = ProcessMemory::new(config, reactor_handles.clone())?;
         let (memory_limit, disk_free_limit) = (memory.limit, config.disk_free_limit);
@@ -58,6 +65,8 @@ impl Monitor {
             log: AlarmLog::new(gauges.clone(), reactor_handles.clone()),
             gauges,
             reactor_handles,
+            stalls,
+            clock,
         })
     }
 
@@ -90,6 +99,7 @@ impl Monitor {
             self.memory.limit_pools(bytes / 4);
         }
         self.log.update(Reading { alarms, memory_used, disk_free });
+        self.stalls.update(self.clock.now(), alarms.memory, alarms.disk);
     }
 
     fn broadcast(&self, command: impl Fn() -> ExternalCommand) {

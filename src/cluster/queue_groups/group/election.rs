@@ -71,6 +71,7 @@ impl Group {
     /// Somebody has reason to think that the leader no longer leads.
     pub fn doubt_leader(&mut self, shared: &mut Shared) {
         if self.followed.is_some() {
+            self.vacancy.on_doubt(shared.now);
             self.wake(shared);
             self.ask_leader(None, shared);
         }

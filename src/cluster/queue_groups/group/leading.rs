@@ -12,7 +12,8 @@ use super::{Group, SILENT_TICKS_MAX};
 use crate::cluster::queue_groups::report::Leader;
 use crate::cluster::queue_groups::roster::Listed;
 use crate::cluster::queue_groups::shared::{Output, Shared};
-use crate::ids::MemberId;
+use crate::ids::{MemberId, NodeNumber};
+use crate::stalls::WAIT_MIN;
 use crate::store::groups::{Image, Paging, Request};
 use crate::time::Time;
 
@@ -89,6 +90,8 @@ pub struct Leadership {
     /// Requests that must follow the decisions which have not been taken.
     held_paging: Vec<Paging>,
     pub commit_time: Option<Duration>,
+    /// The node whose answer has made a majority since the last poll. There is none if this node's own write has.
+    pub committed_by: Option<NodeNumber>,
 
     pub contacts: Vec<Contact>,
     /// A member that has this much has caught up.
@@ -151,6 +154,7 @@ impl Group {
             in_flight: VecDeque::new(),
             held_paging: Vec::new(),
             commit_time: None,
+            committed_by: None,
             contacts: Vec::new(),
             commit_at_last_tick: self.raft.commit(),
             ticks_without_majority: 0,
@@ -336,11 +340,14 @@ impl Group {
 
     /// A majority has synced these. The leader's own disk need not be among them.
     fn report_commits(&mut self, shared: &mut Shared) {
-        let (key, commit, leadership) = (self.key, self.raft.commit(), self.leadership());
-        let mut last = None;
+        let (key, queue, commit, leadership) = (self.key, self.queue, self.raft.commit(), self.leadership());
+        let (mut last, follower) = (None, leadership.committed_by.take());
         while let Some(batch) = leadership.in_flight.pop_front_if(|batch| batch.last_index <= commit) {
             let took = shared.now - batch.since;
             leadership.commit_time = Some(leadership.commit_time.map_or(took, |mean| (mean * 7 + took) / 8));
+            if let Some(follower) = follower.filter(|_| took >= WAIT_MIN) {
+                shared.stalls.on_slow_commit(queue, follower, batch.since, shared.now);
+            }
             last = Some(batch.number);
         }
         shared.outputs.extend(last.map(|number| Output::Committed(key, number)));

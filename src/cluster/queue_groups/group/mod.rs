@@ -40,6 +40,7 @@ use super::observation::Observation;
 use super::report::{GroupReport, Leader, MemberReport};
 use super::roster::Roster;
 use super::shared::{Output, Shared};
+use super::stalls::Vacancy;
 use crate::catalog::Replication;
 use crate::cluster::raft::{Member, MessageKind, RaftMessage, Role, Stored};
 use crate::ids::{MemberId, NodeNumber, QueueId, QueueKey};
@@ -109,6 +110,7 @@ pub struct Group {
     /// The last term that was seen to have a leader, and how many have.
     led_term: u64,
     elections: u64,
+    vacancy: Vacancy,
     /// The node has no part in the group any more.
     has_left: bool,
 }
@@ -169,6 +171,7 @@ impl Group {
             reported: Leader::NoMember,
             led_term: 0,
             elections: 0,
+            vacancy: Vacancy::default(),
             has_left: false,
         }
     }
@@ -357,6 +360,21 @@ impl Group {
             _ => Leader::Unknown,
         };
         self.set_reported(leader, shared);
+        if leader == Leader::Here {
+            self.note_served(shared);
+        }
+        match leader {
+            Leader::Unknown => self.vacancy.on_doubt(shared.now),
+            Leader::Here | Leader::At { .. } if self.next_tick.is_some() => {}
+            _ => self.vacancy.on_sleep(),
+        }
+    }
+
+    /// The leader of this term has shown that it is there.
+    fn note_served(&mut self, shared: &mut Shared) {
+        if let Some(since) = self.vacancy.on_served(self.raft.term(), shared.now) {
+            shared.stalls.on_election(self.queue, since, shared.now);
+        }
     }
 
     fn set_reported(&mut self, leader: Leader, shared: &mut Shared) {

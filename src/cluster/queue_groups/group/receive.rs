@@ -80,7 +80,11 @@ impl Group {
             }
             _ => {}
         }
+        let committed = self.raft.commit();
         self.step(message, shared)?;
+        if let Some(leadership) = self.leadership.as_mut().filter(|_| self.raft.commit() > committed) {
+            leadership.committed_by = Some(node);
+        }
         if let Some(note) = note.filter(|_| self.raft.leader() == Some(from) && self.raft.term() == term) {
             self.on_leader_heard(node, note, commit, shared);
         }
@@ -98,6 +102,7 @@ impl Group {
 
     fn on_leader_heard(&mut self, node: NodeNumber, note: LeaderNote, commit: u64, shared: &mut Shared) {
         self.followed = Some(Followed { node, heard_at: shared.peers.version(), silent_ticks: 0 });
+        self.note_served(shared);
         self.offset = note.offset;
         self.stored_by_all = note.stored_by_all;
         // A leader that sleeps sends no snapshot, and does not say when it gives one up.

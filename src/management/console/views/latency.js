@@ -9,6 +9,7 @@ import { distributionChart, percentileColumns, percentileLines } from "../common
 import { isOwn, may, session } from "../common/session.js";
 import { table } from "../common/table.js";
 import { BrokerHistory, TIMES } from "../common/timeline.js";
+import { loadStallsCard } from "./stalls.js";
 
 /** @import { Page } from "../common/page.js" */
 /** @import { Drop, Measure, Paged, Queue, Reactor } from "../common/types.js" */
@@ -20,7 +21,7 @@ const LONG_TURNS = 10;
 const MEASURES = { socket_to_socket: "Socket to socket", turn: "Turn", sync: "Disk sync" };
 /** @type {Record<Measure, string>} */
 const MEANINGS = {
-  socket_to_socket: "From waking with input to having written what came of it.",
+  socket_to_socket: "From the arrival of input to having written what came of it.",
   turn: "One pass of a reactor's event loop. Whatever arrives meanwhile has to wait.",
   sync: "One write to disk. The confirm of a persistent message waits for it.",
 };
