@@ -1,9 +1,16 @@
 #!/usr/bin/env python3
-"""Draws a flame graph of the broker under one workload. Needs perf, and inferno from `cargo install inferno`."""
+"""Draws a flame graph of a broker: of one that is running, or of a new one under a workload.
 
+Needs perf, and inferno from `cargo install inferno`.
+"""
+
+import argparse
 import shutil
 import signal
 import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import rig
@@ -12,41 +19,67 @@ from workloads import WARMUP_SECONDS, WORKLOADS
 
 SAMPLES_PER_SECOND = 997
 TOOLS = ["perf", "inferno-collapse-perf", "inferno-flamegraph"]
+REFUSED = "perf could not record; see `sysctl kernel.perf_event_paranoid`, and run as the broker's user or as root"
+
+
+@contextmanager
+def recording(pid: int, data: Path, delay_seconds: float = 0) -> Iterator["subprocess.Popen[bytes]"]:
+    command = f"perf record --quiet --call-graph dwarf --freq {SAMPLES_PER_SECOND} --pid {pid}".split()
+    with subprocess.Popen([*command, "--delay", f"{delay_seconds * 1000:.0f}", "--output", data]) as perf:
+        try:
+            yield perf
+            if perf.poll():
+                raise Failure(REFUSED)
+        finally:
+            perf.send_signal(signal.SIGINT)
+
+
+def record_workload(flags: argparse.Namespace, data: Path) -> str:
+    """Returns the graph's title, like the next."""
+    setup, workload = rig.prepare(flags), WORKLOADS[flags.workload]
+    with (
+        setup.broker(tls=workload.needs_tls, spare_core=workload.spare_core) as broker,
+        workload.neighbour(setup, broker.address),
+        recording(broker.process.pid, data, WARMUP_SECONDS),
+    ):
+        report = workload.load(setup, broker.address, flags.seconds)
+    return f"{workload.title}: {report['received_per_second']:,.0f} msg/s"
+
+
+def record_running(pid: int, seconds: int, data: Path) -> str:
+    """It sends the broker no signal and no load."""
+    began = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    with recording(pid, data) as perf, suppress(subprocess.TimeoutExpired):
+        perf.wait(seconds)
+    return f"Process {pid}, for {seconds} s from {began}"
+
+
+def draw(data: Path, title: str) -> Path:
+    stacks, folded, svg = (data.with_suffix(suffix) for suffix in (".txt", ".folded", ".svg"))
+    stacks.write_text(rig.output(["perf", "script", "--input", data]))
+    folded.write_text(rig.output(["inferno-collapse-perf", "--kernel", stacks]))
+    stacks.unlink()
+    if not folded.stat().st_size:
+        raise Failure("there are no samples, since the broker was idle; try more --seconds")
+    svg.write_text(rig.output(["inferno-flamegraph", "--title", title, folded]))
+    return svg
 
 
 def main() -> None:
     parser = rig.parser(__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("workload", nargs="?", choices=WORKLOADS)
+    subject.add_argument("--pid", "--attach", type=rig.positive, help="attach to the running broker with this id")
     parser.add_argument("--seconds", type=rig.positive, default=5, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=rig.TARGET / "perf", metavar="DIR", help="default: target/perf")
     flags = parser.parse_args()
+    if flags.pid and not Path(f"/proc/{flags.pid}").exists():
+        raise Failure(f"there is no process {flags.pid}")
     if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
         raise Failure(f"{missing[0]} is not installed; see --help")
-    setup, workload = rig.prepare(flags), WORKLOADS[flags.workload]
     flags.out.mkdir(parents=True, exist_ok=True)
-    data, stacks, folded, svg = (
-        flags.out / f"flame-{workload.name}.{kind}" for kind in ("data", "txt", "folded", "svg")
-    )
-
-    with (
-        setup.broker(tls=workload.needs_tls, spare_core=workload.spare_core) as broker,
-        workload.neighbour(setup, broker.address),
-    ):
-        record = f"perf record --quiet --call-graph dwarf --freq {SAMPLES_PER_SECOND} --pid {broker.process.pid}"
-        with subprocess.Popen([*record.split(), "--delay", f"{WARMUP_SECONDS * 1000:.0f}", "--output", data]) as perf:
-            try:
-                report = workload.load(setup, broker.address, flags.seconds)
-                if perf.poll() is not None:
-                    raise Failure("perf could not record; see `sysctl kernel.perf_event_paranoid`")
-            finally:
-                perf.send_signal(signal.SIGINT)
-
-    stacks.write_text(rig.output(["perf", "script", "--input", data]))
-    folded.write_text(rig.output(["inferno-collapse-perf", "--kernel", stacks]))
-    stacks.unlink()
-    title = f"{workload.title}: {report['received_per_second']:,.0f} msg/s"
-    svg.write_text(rig.output(["inferno-flamegraph", "--title", title, folded]))
-    print(svg)
+    data = flags.out / f"flame-{flags.pid or flags.workload}.data"
+    print(draw(data, record_running(flags.pid, flags.seconds, data) if flags.pid else record_workload(flags, data)))
 
 
 if __name__ == "__main__":

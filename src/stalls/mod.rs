@@ -11,7 +11,6 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 pub use self::log::StallLog;
-pub use self::throttling::ReadThrottled;
 use crate::ids::QueueId;
 use crate::time::Time;
 

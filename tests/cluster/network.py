@@ -60,6 +60,16 @@ class Network:
     def stall_one_way(self, sender, receiver, kinds=KINDS):
         self._run(self._change(self._held, sender, receiver, kinds))
 
+    def release(self, x, y):
+        """Ends the stalls between the two, and leaves all others."""
+
+        async def release():
+            async with self._changed:
+                self._held -= {rule for rule in self._held if {*rule[:2]} == {str(x), str(y)}}
+                self._changed.notify_all()
+
+        self._run(release())
+
     def isolate(self, node):
         """Stalls it from all the others."""
         for other in self._names:

@@ -41,7 +41,8 @@ export function latency(page) {
     return { reactors: reactors.filter(isOwn), drops, slowest: queues.items.filter((queue) => queue.latency?.wait) };
   };
 
-  return page.live(load, ({ reactors, slowest, drops }) => {
+  const loadAll = () => Promise.all([load(), loadStallsCard(page)]);
+  return page.live(loadAll, ([{ reactors, slowest, drops }, stalls]) => {
     const measure = /** @type {Measure} */ (
       Object.hasOwn(MEASURES, page.query.measure) ? page.query.measure : "socket_to_socket"
     );
@@ -54,6 +55,7 @@ export function latency(page) {
       heading("Latency", { actions: hasReactors && choices }),
       hasReactors && session.isCluster && note(`The reactors are those of ${session.node}.`),
       hasReactors && reactorCards(page, history, reactors, measure),
+      stalls,
       card(
         "Slowest queues",
         slowest.length > 0

@@ -1,0 +1,160 @@
+"""Each test causes a stall, and finds it as an operator would. A busy machine adds stalls of its own."""
+
+import os
+import re
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from datetime import datetime
+
+import pika
+import pytest
+import requests
+
+from delays import Delays
+from running import PATIENCE, refusal
+
+PAUSE = 0.3
+
+
+@pytest.fixture
+def delays(tmp_path):
+    return Delays(tmp_path)
+
+
+def get(broker, path):
+    with requests.Session() as http:
+        http.trust_env = False
+        return http.get(f"http://127.0.0.1:{broker.ports['http']}/{path}", auth=("guest", "guest"), timeout=PATIENCE)
+
+
+def until(probe):
+    end = time.monotonic() + PATIENCE
+    while not (found := probe()):
+        assert time.monotonic() < end
+        time.sleep(0.05)
+    return found
+
+
+def stalls(broker, cause, seconds=0):
+    return [it for it in broker.list("stalls") if it["cause"] == cause and it["length"] >= seconds * 1e6]
+
+
+def counted(broker, name, cause):
+    return float(
+        re.search(rf'^leveret_{name}_total{{cause="{cause}"}} (.+)$', get(broker, "metrics").text, re.MULTILINE)[1]
+    )
+
+
+def worst_socket_seconds(broker):
+    return max((it["socket_to_socket"] or {"max": 0})["max"] for it in broker.list("reactors")) / 1e6
+
+
+@contextmanager
+def load(broker):
+    """A publisher that does not wait for the broker, so that its messages pile up in the socket."""
+    done, running = threading.Event(), threading.Event()
+
+    def publish():
+        with broker.connect() as connection:
+            channel = connection.channel()
+            while not done.wait(0.001):
+                channel.basic_publish("", "nowhere", b"")
+                running.set()
+
+    thread = threading.Thread(target=publish)
+    thread.start()
+    try:
+        assert running.wait(PATIENCE)
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def hold_stopped(broker, seconds):
+    """Waits until it has stopped, and lets it go on that much later. Returns the time of the stop."""
+    os.waitpid(broker.process.pid, os.WUNTRACED)
+    stopped = time.time()
+    time.sleep(seconds)
+    broker.process.send_signal(signal.SIGCONT)
+    return stopped
+
+
+@pytest.mark.parametrize("place", ["sleep", "turn", "busy poll"])
+def test_a_pause_under_load_is_the_worst_figure_wherever_it_lands(start, delays, place):
+    broker = start("busy_poll = 10000" if place == "busy poll" else "", env=delays.env)
+    with load(broker), broker.connect() as connection:
+        channel, began = connection.channel(), time.time()
+        if place == "turn":
+            channel.basic_publish("", "nowhere", b"<stop>")
+        else:
+            broker.process.send_signal(signal.SIGSTOP)
+        stopped = hold_stopped(broker, PAUSE)
+        until(lambda: worst_socket_seconds(broker) > PAUSE - 0.05)
+    stall = max(stalls(broker, "descheduled"), key=lambda it: it["length"])
+    assert PAUSE - 0.05 < stall["length"] / 1e6 < time.time() - began + 0.1
+    assert stall["timestamp"] / 1e3 < stopped + 0.05 < stall["timestamp"] / 1e3 + stall["length"] / 1e6
+    assert datetime.fromisoformat(stall["time"]).timestamp() == pytest.approx(stall["timestamp"] / 1e3, abs=0.001)
+    assert "a long stall" in broker.logged("descheduled")
+    until(lambda: counted(broker, "stall_seconds", "descheduled") > PAUSE - 0.05)
+
+
+def test_sleep_is_no_stall_but_a_pause_of_an_idle_broker_is(broker):
+    with broker.connect() as connection:
+        channel = connection.channel()
+        time.sleep(1.5)
+        channel.queue_declare("")
+    assert worst_socket_seconds(broker) < 1
+    assert stalls(broker, "descheduled", 1) == []
+    time.sleep(0.3)
+    broker.process.send_signal(signal.SIGSTOP)
+    hold_stopped(broker, 1.2)
+    until(lambda: stalls(broker, "descheduled", 1))
+
+
+def test_computing_says_on_what(start, delays):
+    broker = start(env=delays.env)
+    with broker.connect() as connection:
+        channel = connection.channel()
+
+        # On a busy machine the turn may lose its core for longer than it computes.
+        def compute():
+            channel.basic_publish("", "nowhere", b"<compute>")
+            return [it for it in stalls(broker, "computing", 0.006) if it["detail"] == "reading and writing sockets"]
+
+        assert until(compute)[0]["reactor"] is not None
+
+
+@pytest.mark.parametrize(("kind", "store"), [("classic", "classic queues"), ("stream", "streams")])
+def test_a_slow_sync_names_its_store(start, delays, kind, store):
+    broker = start(env=delays.env)
+    with broker.connect() as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        channel.queue_declare("orders", durable=True, arguments={"x-queue-type": kind})
+        delays.slow_disk.touch()
+        channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
+        delays.slow_disk.unlink()
+    until(lambda: any(store in it["detail"] for it in stalls(broker, "slow_sync", 0.2)))
+    assert "a long stall" in broker.logged("slow_sync")
+    assert counted(broker, "stalls", "slow_sync") >= 1
+    heading, *rows = broker.admin("list", "stalls", "--name", "slow_sync").splitlines()
+    assert heading.split() == ["time", "length", "cause", "reactor", "queue", "detail"]
+    assert rows and all("slow_sync" in row for row in rows)
+
+
+def test_an_alarm_is_listed_while_it_lasts(start):
+    broker = start("disk_free_limit = '1000 TB'")
+    [first], [later] = stalls(broker, "alarm"), stalls(broker, "alarm")
+    assert first["ongoing"] and "disk" in first["detail"]
+    assert later["timestamp"] == first["timestamp"] and later["length"] > first["length"]
+
+    def found(query):
+        return [it["cause"] for it in get(broker, f"api/stalls?name=alarm&{query}").json()]
+
+    assert found(f"since={first['timestamp'] + 1}&until={first['timestamp'] + 2}") == ["alarm"]
+    assert found(f"until={first['timestamp'] - 1}") == found(f"since={first['timestamp'] + 3_600_000}") == []
+    assert get(broker, "api/stalls?since=noon").status_code == 400
+    assert "no vhost" in refusal(broker.attempt("list", "stalls", "--vhost", "/"))
