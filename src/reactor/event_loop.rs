@@ -29,7 +29,7 @@ use crate::context::TURN_TIME;
 use crate::ids::ConnectionId;
 use crate::protocol::{LocalLink, SocketAction, SocketInfo};
 use crate::shard::{ExternalCommand, MigratingConnection, Shard};
-use crate::stalls::{Cause, Stall, StallSink, WAIT_MIN};
+use crate::stalls::{Cause, REACTOR_MIN, Stall, StallSink, WAIT_MIN};
 use crate::time::Time;
 
 /// How many sockets one turn reads.
@@ -217,9 +217,9 @@ impl<I: Io> EventLoop<I> {
         leftover |= after_flush;
         if oldest_input != Time::NEVER {
             self.last_traffic = began;
-            // Input that has had to wait counts even if its answer comes later, or from another reactor.
-            if has_written || oldest_input < began {
-                let time = self.io.now() - oldest_input;
+            let time = self.io.now() - oldest_input;
+            // Input that was held up counts even if its answer comes later, or from another reactor.
+            if has_written || time >= REACTOR_MIN {
                 self.shard.meters().socket_to_socket.saturating_record(time.as_nanos() as u64);
             }
         }

@@ -13,7 +13,9 @@ from processes import eventually
 def queue(cluster):
     """A quorum queue with all its members: its name, its leader's node, and the other two."""
     name = f"stalls-{uuid.uuid4().hex[:8]}"
-    cluster["a"].channel().queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
+    channel = cluster["a"].channel()
+    channel.queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
+    channel.basic_publish("", name, b"waits for a leader")
     eventually(lambda: len(cluster["a"].get(f"queues/%2F/{name}")["online"]), 3)
     leader = cluster[cluster["a"].get(f"queues/%2F/{name}")["leader"]]
     yield name, leader, [node for node in cluster if node is not leader]

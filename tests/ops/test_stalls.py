@@ -97,7 +97,7 @@ def test_a_pause_under_load_is_the_worst_figure_wherever_it_lands(start, delays,
     assert PAUSE - 0.05 < stall["length"] / 1e6 < time.time() - began + 0.1
     assert stall["timestamp"] / 1e3 < stopped + 0.05 < stall["timestamp"] / 1e3 + stall["length"] / 1e6
     assert datetime.fromisoformat(stall["time"]).timestamp() == pytest.approx(stall["timestamp"] / 1e3, abs=0.001)
-    assert "a long stall" in broker.logged("descheduled")
+    assert "a long stall" in broker.logged('cause="descheduled"')
     until(lambda: counted(broker, "stall_seconds", "descheduled") > PAUSE - 0.05)
 
 
@@ -138,7 +138,7 @@ def test_a_slow_sync_names_its_store(start, delays, kind, store):
         channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
         delays.slow_disk.unlink()
     until(lambda: any(store in it["detail"] for it in stalls(broker, "slow_sync", 0.2)))
-    assert "a long stall" in broker.logged("slow_sync")
+    assert "a long stall" in broker.logged('cause="slow_sync"')
     assert counted(broker, "stalls", "slow_sync") >= 1
     heading, *rows = broker.admin("list", "stalls", "--name", "slow_sync").splitlines()
     assert heading.split() == ["time", "length", "cause", "reactor", "queue", "detail"]
