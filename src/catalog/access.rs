@@ -110,11 +110,6 @@ impl User {
     pub fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().any(|own| own == tag)
     }
-
-    /// The well-known default user is safe only because it cannot log in from elsewhere.
-    pub fn is_loopback_only(&self) -> bool {
-        &*self.name == b"guest"
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -144,7 +144,8 @@ impl Catalog {
         if let Some(record) = self.vhost_keys.get(&vhost.name).and_then(|key| self.vhosts.get_mut(*key)) {
             return Some(std::mem::replace(&mut record.definition, vhost.clone()));
         }
-        let key = self.vhosts.insert(VhostRecord { definition: vhost.clone(), ..VhostRecord::default() });
+        let (definition, node_settings) = (vhost.clone(), self.node_settings.clone());
+        let key = self.vhosts.insert(VhostRecord { definition, node_settings, ..VhostRecord::default() });
         self.vhost_keys.insert(vhost.name.clone(), key);
         None
     }

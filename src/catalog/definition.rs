@@ -261,8 +261,20 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Checks a declaration.
+    /// Checks a declaration on a node whose queues are classic by default.
     pub fn new(
+        vhost: &Vhost,
+        name: Name,
+        flags: Flags,
+        owner: Option<Owner>,
+        arguments: Table<'_>,
+    ) -> Result<Self, Exception> {
+        Self::with_default_type(QueueType::Classic, vhost, name, flags, owner, arguments)
+    }
+
+    /// Checks a declaration. The node's default type counts if neither the arguments nor the vhost have one.
+    pub fn with_default_type(
+        of_node: QueueType,
         vhost: &Vhost,
         name: Name,
         flags: Flags,
@@ -275,7 +287,7 @@ impl Queue {
             (Flags { durable: false, .. }, _) => Some("non-durable"),
             _ => name.starts_with(b"amq.gen-").then_some("server-named"),
         };
-        let by_default = vhost.default_queue_type.filter(|_| unfit_for_members.is_none());
+        let by_default = unfit_for_members.is_none().then(|| vhost.default_queue_type.unwrap_or(of_node));
         let kind = QueueType::from_arguments(arguments).or(by_default).unwrap_or_default();
         let queue = Self { owner, ..Self::unchecked(vhost.name.clone(), name, kind, flags, arguments) };
         let refuse = |reason| Err(ReplyCode::PreconditionFailed.because(reason));

@@ -22,6 +22,7 @@ mod definition;
 mod memory;
 mod mirroring;
 mod node;
+mod node_settings;
 mod pattern;
 mod pcre;
 mod policy;
@@ -53,6 +54,7 @@ pub use self::definition::{
 };
 pub use self::memory::{MemoryLimit, copy_count};
 pub use self::node::{Cluster, Leaving, Members, NODES_MAX, Node, Role, is_node_address, is_node_name};
+pub use self::node_settings::NodeSettings;
 pub use self::pattern::Pattern;
 pub use self::policy::{ApplyTo, Policy};
 pub use self::queue_arguments::{check_arguments, check_policy_key};
@@ -97,6 +99,8 @@ pub struct Catalog {
     pub exchanges: SlotMap<ExchangeKey, Box<ExchangeRecord>>,
     pub queues: SlotMap<QueueKey, Box<QueueRecord>>,
     pub members: Members,
+    /// They are set before any change is applied.
+    pub node_settings: Arc<NodeSettings>,
     /// The queues of a cluster, whose nodes name them to each other by id. It is empty on a single node.
     queue_keys: BTreeMap<QueueId, QueueKey>,
     /// How many changes of policies have been applied.
@@ -108,6 +112,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    pub fn new(node_settings: Arc<NodeSettings>) -> Self {
+        Self { node_settings, ..Self::default() }
+    }
+
     #[inline]
     pub fn vhost(&self, key: VhostKey) -> Option<&VhostRecord> {
         self.vhosts.get(key)

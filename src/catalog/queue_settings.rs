@@ -42,7 +42,10 @@ impl QueueType {
 
     /// The type that `x-queue-type` asks for, if it names one.
     pub fn from_arguments(arguments: Table<'_>) -> Option<Self> {
-        let name = arguments.get("x-queue-type")?.as_str()?;
+        Self::named(arguments.get("x-queue-type")?.as_str()?)
+    }
+
+    pub fn named(name: &[u8]) -> Option<Self> {
         [Self::Classic, Self::Quorum, Self::Stream].into_iter().find(|kind| kind.name().as_bytes() == name)
     }
 }

@@ -7,6 +7,7 @@ use super::access::{Permission, TopicPermission};
 use super::bindings::Bindings;
 use super::definition::{Exchange, Queue, Vhost};
 use super::mirroring::Mirroring;
+use super::node_settings::NodeSettings;
 use super::policy::Policy;
 use super::queue_settings::{SettingSources, Settings};
 use super::replication::Replication;
@@ -28,6 +29,7 @@ pub struct VhostRecord {
     pub topic_permissions: BTreeMap<Name, BTreeMap<Name, Arc<TopicPermission>>>,
     /// By whether it is an operator policy, then by name.
     pub policies: BTreeMap<(bool, Name), Arc<Policy>>,
+    pub node_settings: Arc<NodeSettings>,
 }
 
 impl VhostRecord {
@@ -52,7 +54,9 @@ impl VhostRecord {
     pub fn settings(&self, queue: &Queue) -> Settings {
         let [policy, operator_policy] =
             self.queue_policies(queue).map(|policy| policy.map_or(Table::default(), |it| it.definition.view()));
-        Settings::resolve(queue.kind, SettingSources { arguments: queue.arguments.view(), policy, operator_policy })
+        let sources = SettingSources { arguments: queue.arguments.view(), policy, operator_policy };
+        let settings = Settings::resolve(queue.kind, sources);
+        Settings { consumer_timeout: settings.consumer_timeout.or(self.node_settings.consumer_timeout), ..settings }
     }
 
     /// An operator policy wins over an ordinary one.

@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 
+use super::environment::secret;
 use super::values::Address;
-use super::variable;
 use crate::catalog::NODES_MAX;
 use crate::cluster::handshake::{SECRET_LEN_MIN, Secret};
 use crate::cluster::peer::{self, Peer};
@@ -160,7 +160,7 @@ impl ClusterSettings {
 /// see why the secrets differ.
 fn read_secret(in_file: Option<SecretText>) -> Result<Secret, Error> {
     const ADVICE: &str = "`openssl rand -hex 32` makes one, and all nodes need the same";
-    let in_environment = variable(SECRET_VARIABLE)?.map(|secret| (SECRET_VARIABLE, secret));
+    let in_environment = secret(SECRET_VARIABLE)?.map(|secret| (SECRET_VARIABLE, secret));
     let (source, secret) =
         in_environment.or(in_file.map(|SecretText(secret)| ("cluster_secret", secret))).ok_or_else(|| {
             Error::new(format!("a cluster needs a secret, in {SECRET_VARIABLE} or the key cluster_secret; {ADVICE}"))

@@ -5,14 +5,17 @@
 //! [`admin`], and manage a running broker through its HTTP API.
 
 mod admin;
+mod client_settings;
 mod cluster_settings;
+mod config_file;
+mod environment;
 mod log;
 mod serve;
 mod settings;
 mod terminal;
 mod values;
 
-use std::env::{self, VarError};
+use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -57,22 +60,18 @@ struct Flags {
     /// the nodes of the cluster, this one too, as in a=HOST:PORT,b=HOST:PORT; needs LEVERET_CLUSTER_SECRET
     #[argh(option, arg_name = "LIST")]
     peers: Option<Peers>,
-    /// a TOML file of settings; flags win over it
+    /// a TOML file of settings (default: LEVERET_CONFIG); variables such as LEVERET_LOG_LEVEL win over it, and flags over
+    /// those
     #[argh(option, arg_name = "FILE")]
     config: Option<PathBuf>,
+    /// check the settings and the files that they name, and exit
+    #[argh(switch)]
+    check: bool,
     /// print the version
     #[argh(switch, short = 'V')]
     version: bool,
     #[argh(subcommand)]
     command: Option<admin::Command>,
-}
-
-/// Reads an environment variable. An empty one counts as unset, since that is what templates make of a missing value.
-fn variable(name: &str) -> Result<Option<String>, Error> {
-    match env::var(name) {
-        Err(VarError::NotUnicode(_)) => Err(Error::new(format!("{name} is not UTF-8"))),
-        value => Ok(value.ok().filter(|value| !value.is_empty())),
-    }
 }
 
 /// Prints to standard output. It is no error if the reader closes the pipe early, as `head` does.
@@ -117,6 +116,7 @@ fn run(release_freed_memory: fn()) -> Result<(), Error> {
     let Some(mut flags) = read_flags::<Flags>("leveret")? else { return Ok(()) };
     match flags.command.take() {
         _ if flags.version => print(&format!("leveret {VERSION}")),
+        None if flags.check => serve::check(flags),
         None => serve::serve(flags, release_freed_memory),
         Some(command) if flags == Flags::default() => command.run(),
         Some(_) => Err(Error::new("the flags before a command are for running a broker; a command finds one by --url")),

@@ -9,8 +9,8 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{Flags, VERSION, settings};
-use crate::server::{Certificates, ClusterNode, Error, PeerCertificates, Server, Service};
+use super::{Flags, VERSION, environment, print, settings};
+use crate::server::{self, Certificates, ClusterNode, Error, PeerCertificates, Server, Service};
 use crate::system;
 
 /// Tells the operator and systemd that the broker is ready.
@@ -37,6 +37,20 @@ fn notify_systemd(state: NotifyState<'_>) {
     }
 }
 
+fn warn_of_unknown_variables() {
+    for variable in environment::unknown_variables() {
+        tracing::warn!(variable, "this environment variable is no setting, and has no effect");
+    }
+}
+
+pub fn check(flags: Flags) -> Result<(), Error> {
+    let (config, log) = settings::configure(flags)?;
+    let _flush_at_exit = log.start().map_err(Error::new)?;
+    warn_of_unknown_variables();
+    server::check(&config)?;
+    print("The settings are good.")
+}
+
 pub fn serve(flags: Flags, release_freed_memory: fn()) -> Result<(), Error> {
     let report = std::panic::take_hook();
     // A panic on any thread ends the process. A broker that had lost one thread would leave its clients hanging, but
@@ -48,6 +62,7 @@ pub fn serve(flags: Flags, release_freed_memory: fn()) -> Result<(), Error> {
     let (mut config, log) = settings::configure(flags)?;
     config.release_freed_memory = Some(release_freed_memory);
     let _flush_at_exit = log.start().map_err(Error::new)?;
+    warn_of_unknown_variables();
     system::raise_descriptor_limit();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::new)?;
     let Some(cluster) = &config.cluster else {

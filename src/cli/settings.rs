@@ -1,5 +1,4 @@
-//! Builds a server's [`Config`] from the config file, the environment and the flags. The environment and the flags win
-//! over the file.
+//! Builds a server's [`Config`]. The flags win over the environment, and that over the config file.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -7,19 +6,19 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::client_settings::{ConsumerTimeout, DefaultQueueType, LoopbackUsers};
 use super::cluster_settings::{ClusterSettings, NodeName, PeerTls, Peers, SecretText};
+use super::environment::variable;
 use super::log::LogSettings;
-use super::values::{Address, Cores, Size};
-use super::{Flags, variable};
+use super::values::{Address, Cores, Size, SizeOrShare};
+use super::{Flags, config_file};
+use crate::catalog::NodeSettings;
 use crate::reactor::certificate_user::UserFrom;
-use crate::server::{Config, Error, FirstUser, TlsFiles, text_file};
+use crate::server::{Config, Error, FirstUser, TlsFiles, available_memory};
 
 const DEFAULT_AMQP: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 5672);
-/// Text that is pasted from a web page often has these characters, which look like TOML's own spaces and quotes.
-const TYPOGRAPHIC_CHARACTERS: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
-/// The start of serde's message for an unknown key.
-const UNKNOWN_KEY: &str = "unknown field `";
 
+/// Each key also has a row in [`environment`](super::environment).
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct ConfigFile {
@@ -32,8 +31,13 @@ struct ConfigFile {
     definitions: Option<PathBuf>,
     cores: Cores,
     busy_poll: u64,
-    memory_limit: Option<Size>,
+    memory_limit: Option<SizeOrShare>,
     disk_free_limit: Option<Size>,
+    loopback_users: Option<LoopbackUsers>,
+    heartbeat: Option<u16>,
+    channel_max: Option<u16>,
+    consumer_timeout: Option<ConsumerTimeout>,
+    default_queue_type: Option<DefaultQueueType>,
     event_exchange: bool,
     node: Option<NodeName>,
     peers: Option<Peers>,
@@ -64,38 +68,32 @@ struct DefaultUser {
     vhost: Option<String>,
 }
 
-impl ConfigFile {
-    fn read(path: &Path) -> Result<Self, Error> {
-        let text = text_file::read(path)?;
-        toml::from_str(&text).map_err(|error| {
-            // The line itself is not quoted, since it may hold a password.
-            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
-            let line = before.split(|byte| *byte == b'\n').count();
-            let cause = error.message().replacen(" field `", " key `", 1);
-            let is_pasted = text.lines().nth(line - 1).is_some_and(|line| line.contains(TYPOGRAPHIC_CHARACTERS));
-            let hint = if is_pasted { "; the line has a no-break space or curly quotes" } else { "" };
-            let place = misplaced_key(error.message()).unwrap_or_default();
-            Error::new(format!("{}, line {line}: {cause}{place}{hint}", path.display()))
-        })
-    }
+/// The keys that tell an admin command where the broker is, and who may log in.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct KeysForCommands {
+    amqp: Option<Address>,
+    http: Option<Address>,
+    metrics: Option<Address>,
+    default_user: DefaultUser,
 }
 
-/// Says where an unknown key belongs, if it is known elsewhere. That happens when its table's heading is still commented out.
-fn misplaced_key(message: &str) -> Option<String> {
-    let (key, _) = message.strip_prefix(UNKNOWN_KEY)?.split_once('`')?;
-    // Trying the key on the parser avoids a second list of all keys.
-    let is_known = |path: &str| {
-        let error = toml::from_str::<ConfigFile>(&format!("{path}{key} = 0")).err();
-        error.is_none_or(|error| !error.message().starts_with(UNKNOWN_KEY))
-    };
-    if key.is_empty() || !key.chars().all(|letter| letter.is_ascii_lowercase() || letter == '_') {
-        None
-    } else if is_known("") {
-        Some("; it belongs above the first table".into())
-    } else {
-        let table =
-            ["tls", "peer_tls", "default_user", "log"].into_iter().find(|table| is_known(&format!("{table}.")))?;
-        Some(format!("; it belongs in the table [{table}]"))
+/// Where a broker with this process's settings listens.
+pub struct OwnBroker {
+    pub http: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
+}
+
+impl ConfigFile {
+    fn node_settings(&mut self) -> NodeSettings {
+        let default = NodeSettings::default();
+        NodeSettings {
+            loopback_users: self.loopback_users.take().map_or(default.loopback_users, |users| users.0),
+            heartbeat: self.heartbeat.unwrap_or(default.heartbeat),
+            channel_max: self.channel_max.unwrap_or(default.channel_max),
+            consumer_timeout: self.consumer_timeout.take().and_then(|timeout| timeout.0),
+            default_queue_type: self.default_queue_type.take().map_or(default.default_queue_type, |kind| kind.0),
+        }
     }
 }
 
@@ -116,12 +114,7 @@ impl Tls {
 
 impl DefaultUser {
     fn resolve(self) -> Result<Option<FirstUser>, Error> {
-        let choose = |suffix, in_file: Option<String>| -> Result<_, Error> {
-            let ours = variable(&format!("LEVERET_DEFAULT_{suffix}"))?;
-            Ok(ours.or(variable(&format!("RABBITMQ_DEFAULT_{suffix}"))?).or(in_file))
-        };
-        let (name, password) = (choose("USER", self.name)?, choose("PASS", self.password)?);
-        let (vhost, guest) = (choose("VHOST", self.vhost)?, FirstUser::default());
+        let (Self { name, password, vhost }, guest) = (self, FirstUser::default());
         if [&name, &password, &vhost].iter().all(|part| part.is_none()) {
             return Ok(None);
         }
@@ -161,7 +154,7 @@ fn check_listeners(config: &Config) -> Result<(), Error> {
 /// Also returns the directory at which its relative paths start. That is the file's own, since its author does not know
 /// a service's working directory.
 fn read_config_file(path: Option<&Path>) -> Result<(ConfigFile, &Path), Error> {
-    let file = path.map(ConfigFile::read).transpose()?.unwrap_or_default();
+    let file = config_file::read(path, |_| true)?;
     Ok((file, path.and_then(Path::parent).unwrap_or(Path::new(""))))
 }
 
@@ -173,13 +166,41 @@ fn choose_data_dir(flag: Option<PathBuf>, file: &ConfigFile, config_dir: &Path) 
 
 /// The data directory that a broker would use with these two flags.
 pub fn data_dir(flag: Option<PathBuf>, config: Option<&Path>) -> Result<PathBuf, Error> {
-    let (file, config_dir) = read_config_file(config)?;
+    let path = config_file::locate(config.map(PathBuf::from))?;
+    let (file, config_dir) = read_config_file(path.as_deref())?;
     choose_data_dir(flag, &file, config_dir)
 }
 
+/// Only the keys that are wanted are read from the environment, since a command may lack the right to others' secrets.
+fn read_for_commands(is_wanted: impl Fn(&str) -> bool) -> Result<KeysForCommands, Error> {
+    config_file::read(config_file::locate(None)?.as_deref(), is_wanted)
+}
+
+pub fn own_broker() -> Result<OwnBroker, Error> {
+    let keys = read_for_commands(|key| matches!(key, "amqp" | "http" | "metrics"))?;
+    let amqp = keys.amqp.and_then(|address| address.0).unwrap_or(DEFAULT_AMQP.into());
+    let http = keys.http.map_or(Some(default_http_address(amqp)), |address| address.0);
+    Ok(OwnBroker { http, metrics: keys.metrics.and_then(|address| address.0) })
+}
+
+/// The user whom a broker with this process's settings would make first. A `password` takes the place of theirs.
+pub fn first_user(password: Option<String>) -> Result<FirstUser, Error> {
+    let user = read_for_commands(|key| key.starts_with("default_user."))?.default_user;
+    Ok(DefaultUser { password: password.or(user.password), ..user }.resolve()?.unwrap_or_default())
+}
+
+fn memory_limit(given: SizeOrShare) -> Result<u64, Error> {
+    match given {
+        SizeOrShare::Size(bytes) => Ok(bytes),
+        SizeOrShare::Share(share) => Ok((available_memory().map_err(Error::new)? as f64 * share) as u64),
+    }
+}
+
 pub fn configure(flags: Flags) -> Result<(Config, LogSettings), Error> {
-    let (file, config_dir) = read_config_file(flags.config.as_deref())?;
+    let path = config_file::locate(flags.config)?;
+    let (mut file, config_dir) = read_config_file(path.as_deref())?;
     let mut config = Config::new(choose_data_dir(flags.data_dir, &file, config_dir)?);
+    config.node_settings = file.node_settings().into();
 
     let amqp = flags.amqp.or(file.amqp).map_or(Some(DEFAULT_AMQP.into()), |address| address.0);
     (config.amqp, config.serves_plain_amqp) = (amqp.unwrap_or(DEFAULT_AMQP.into()), amqp.is_some());
@@ -190,12 +211,10 @@ pub fn configure(flags: Flags) -> Result<(Config, LogSettings), Error> {
 
     config.cores = flags.cores.unwrap_or(file.cores).0;
     config.busy_poll = Duration::from_micros(flags.busy_poll.unwrap_or(file.busy_poll));
-    config.memory_limit = file.memory_limit.map(|size| size.0);
+    config.memory_limit = file.memory_limit.map(memory_limit).transpose()?;
     config.disk_free_limit = file.disk_free_limit.map_or(config.disk_free_limit, |size| size.0);
     config.definitions = file.definitions.map(|path| config_dir.join(path));
-    let switch = variable("LEVERET_EVENT_EXCHANGE")?.map(|text| text.parse::<bool>()).transpose();
-    let switch = switch.map_err(|_| Error::new("LEVERET_EVENT_EXCHANGE must be true or false"))?;
-    config.event_exchange = switch.unwrap_or(file.event_exchange);
+    config.event_exchange = file.event_exchange;
     config.first_user = file.default_user.resolve()?;
     let (node, peers) = (flags.node.or(file.node), flags.peers.or(file.peers));
     let cluster =

@@ -91,8 +91,37 @@ impl TryFrom<toml::Value> for Size {
     }
 }
 
+/// A size, or a share of the memory that the process may have.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub enum SizeOrShare {
+    Size(u64),
+    Share(f64),
+}
+
+impl TryFrom<toml::Value> for SizeOrShare {
+    type Error = String;
+
+    /// A number with a point is a share, as in RabbitMQ's `vm_memory_high_watermark.relative`.
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let text = as_flag_text(&value);
+        let share = match text.trim().strip_suffix('%') {
+            Some(percent) => percent.trim().parse::<f64>().ok().map(|percent| percent / 100.0),
+            None => text.trim().parse().ok().filter(|_| text.contains('.')),
+        };
+        match (share, Size::try_from(value)) {
+            (Some(share), _) if share > 0.0 && share <= 1.0 => Ok(Self::Share(share)),
+            (Some(_), _) => Err(format!("a share must be above 0 and at most 1.0 or 100%, not {text}")),
+            (None, Ok(Size(bytes))) => Ok(Self::Size(bytes)),
+            (None, Err(_)) => Err(format!(
+                "expected a number of bytes, a size as in \"512 MiB\", or a share as in \"60%\" or 0.6, not {text}"
+            )),
+        }
+    }
+}
+
 /// The value as it would be given to a flag.
-fn as_flag_text(value: &toml::Value) -> String {
+pub fn as_flag_text(value: &toml::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
@@ -122,6 +151,19 @@ mod tests {
         }
         for wrong in ["''", "'4-2'", "-1", "'2;3'", "2.3"] {
             assert_eq!(read::<Cores>(wrong), None, "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_share_is_a_percentage_or_has_a_point() {
+        for given in ["0.5", "'0.5'", "'.5'", "'50%'", "'50 %'", "'50.0%'"] {
+            assert_eq!(read(given), Some(SizeOrShare::Share(0.5)), "{given}");
+        }
+        assert_eq!(read("1.0"), Some(SizeOrShare::Share(1.0)));
+        assert_eq!(read("'1.5 GB'"), Some(SizeOrShare::Size(1_500_000_000)));
+        assert_eq!(read("1000"), Some(SizeOrShare::Size(1000)));
+        for wrong in ["0.0", "1.5", "'0%'", "'101%'", "'-5%'", "'0,6'", "'nan%'", "'%'"] {
+            assert_eq!(read::<SizeOrShare>(wrong), None, "{wrong}");
         }
     }
 

@@ -56,8 +56,8 @@ pub fn authenticate(catalog: &Catalog, credentials: Credentials<'_>, from: IpAdd
     };
     let user = catalog.users.get(name).filter(|user| password.is_none_or(|password| user.password.accepts(password)));
     let user = user.ok_or_else(|| format!("invalid credentials for user '{}'", text(&name[..name.len().min(255)])))?;
-    if user.is_loopback_only() && !from.is_loopback() {
-        return Err(format!("user '{}' can connect only from this machine", user.name));
+    if catalog.node_settings.is_loopback_only(&user.name) && !from.is_loopback() {
+        return Err(format!("user '{}' can connect only from this machine, by the setting loopback_users", user.name));
     }
     Ok(user.name.clone())
 }

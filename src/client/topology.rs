@@ -157,7 +157,8 @@ impl<'a> Topology<'a> {
     /// `name` takes the place of the request's. If a client chose it, it has passed [`check_not_reserved`].
     pub fn declare_queue(self, name: &Name, request: &QueueRequest) -> Result<DeclaredQueue, Exception> {
         let (vhost, owner) = (&self.authorizer.vhost.definition, self.owner.filter(|_| request.exclusive));
-        let queue = Queue::new(vhost, name.clone(), request.flags, owner, request.arguments.view())?;
+        let (kind, arguments) = (self.authorizer.vhost.node_settings.default_queue_type, request.arguments.view());
+        let queue = Queue::with_default_type(kind, vhost, name.clone(), request.flags, owner, arguments)?;
         self.authorizer.declare_queue(&queue)?;
         if let Some((address, current)) = self.queue(name)? {
             return queue.check_same(current).map(|()| DeclaredQueue::Existing(address));

@@ -5,7 +5,7 @@
 //!
 //! Each of these uses only those below it:
 //!
-//! - `api`, `metrics` and `console` answer requests, `tasks` does the work between requests, and `events`
+//! - `api`, `metrics`, `probes` and `console` answer requests, `tasks` does the work between requests, and `events`
 //!   feeds the event exchange.
 //! - `repair` reads and moves the messages of a queue.
 //! - `node` is the state that they share.
@@ -26,6 +26,7 @@ mod http;
 mod metrics;
 mod node;
 mod peers;
+mod probes;
 mod product;
 mod reactors;
 mod repair;
@@ -47,7 +48,7 @@ pub use self::event_queue::Events;
 pub use self::http::listener::Endpoint;
 use self::node::Node;
 pub use self::stats::gauges::Gauges;
-use crate::catalog::{Change, MemoryLimit};
+use crate::catalog::{Change, MemoryLimit, NodeSettings};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
 use crate::links::client::TlsLoader;
@@ -60,6 +61,7 @@ pub struct Setup {
     pub reactor_handles: Arc<[Arc<ReactorHandle>]>,
     pub clock: Clock,
     pub wall_clock: WallClock,
+    pub node_settings: Arc<NodeSettings>,
     /// The definitions that the reactors started with, and every commit since.
     pub stored: Arc<Vec<Change>>,
     pub commits: Commits,
@@ -88,7 +90,7 @@ pub struct Setup {
 pub struct ControlThread(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 
 fn router(node: &Arc<Node>, is_metrics_only: bool) -> axum::Router {
-    let metrics = metrics::routes(is_metrics_only);
+    let metrics = metrics::routes(is_metrics_only).merge(probes::routes());
     if is_metrics_only {
         return metrics.with_state(node.clone());
     }

@@ -110,7 +110,7 @@ fn expectation(command: &DefinitionCommand, catalog: &Catalog) -> Option<Definit
 
 impl Node {
     pub fn new(setup: Setup, listeners: Vec<(&'static str, SocketAddr)>, events: Option<EventSender>) -> Self {
-        let mut catalog = Catalog::default();
+        let mut catalog = Catalog::new(setup.node_settings);
         setup.stored.iter().for_each(|change| drop(catalog.apply(change)));
         let dialler = Dialler::new(setup.load_tls, setup.reactor_handles.clone());
         // That is an eighth of the memory limit.

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
@@ -19,6 +20,9 @@ use crate::queue::{Answer, Request};
 use crate::reactor::ReactorHandle;
 use crate::shard::report::{self, Detail, Listed, MemoryReport, QueueReport, ReactorReport, Slice, Totals};
 use crate::shard::{Callback, ExternalCommand, Shard};
+
+/// A reactor that takes longer over an empty question counts as hung.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Reactors(Arc<[Arc<ReactorHandle>]>);
 
@@ -98,6 +102,10 @@ impl Reactors {
         look: impl FnOnce(&mut Shard) -> T + Send + 'static,
     ) -> Result<T> {
         self.call(reactor, |reply| ExternalCommand::Visit(Box::new(move |shard| reply(look(shard))))).await
+    }
+
+    pub async fn are_responsive(&self) -> bool {
+        matches!(tokio::time::timeout(RESPONSE_TIMEOUT, self.visit_all(|_| ())).await, Ok(Ok(_)))
     }
 
     pub async fn visit_all<T: Send + 'static>(&self, look: fn(&Shard) -> T) -> Result<Vec<T>> {

@@ -2,9 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ClusterConfig, FirstUser, Service, TlsFiles};
+use crate::catalog::NodeSettings;
 
 /// The settings of a [`Server`](crate::Server). Start from [`Config::new`], and change what you need.
 #[derive(Clone, Debug)]
@@ -26,6 +28,7 @@ pub struct Config {
     pub disk_free_limit: u64,
     /// A file of definitions, as RabbitMQ exports them, that is imported at each start.
     pub definitions: Option<PathBuf>,
+    pub(crate) node_settings: Arc<NodeSettings>,
     /// Publishes what happens in the broker to `amq.rabbitmq.event`.
     pub(crate) event_exchange: bool,
     /// If false, `amqp` is not used, and AMQP is served over TLS alone.
@@ -58,6 +61,7 @@ impl Config {
             memory_limit: None,
             disk_free_limit: 50_000_000,
             definitions: None,
+            node_settings: Arc::default(),
             event_exchange: false,
             serves_plain_amqp: true,
             amqps: None,

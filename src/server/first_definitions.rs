@@ -4,12 +4,15 @@
 //! replace it.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Config, Error, FirstUser, text_file};
-use crate::catalog::{Catalog, Change, Definition, DefinitionCommand, Exchange, MemoryLimit, Refusal, Vhost};
+use crate::catalog::{
+    Catalog, Change, Definition, DefinitionCommand, Exchange, MemoryLimit, NodeSettings, Refusal, Vhost,
+};
 use crate::management::definitions::report::Report;
 use crate::management::definitions::{self, Entries, Plan};
 
@@ -20,6 +23,7 @@ pub struct FirstDefinitions<'a> {
     file: Option<(&'a Path, String)>,
     memory_limit: MemoryLimit,
     has_event_exchange: bool,
+    node_settings: Arc<NodeSettings>,
 }
 
 /// What is needed to tell the operator how a job ended. A job without a file needs nothing.
@@ -74,6 +78,7 @@ impl<'a> FirstDefinitions<'a> {
             file,
             memory_limit,
             has_event_exchange: config.event_exchange,
+            node_settings: config.node_settings.clone(),
         })
     }
 
@@ -91,7 +96,7 @@ impl<'a> FirstDefinitions<'a> {
         let user_commands = condition.into_iter().chain(user.iter().cloned().map(DefinitionCommand::Put)).collect();
         let Some((path, json)) = &self.file else { return Ok((user_commands, Explanation(None))) };
 
-        let mut catalog = Catalog::default();
+        let mut catalog = Catalog::new(self.node_settings.clone());
         existing.for_each(|change| drop(catalog.apply(change)));
         for definition in &user {
             catalog.apply(&Change::Put(definition.clone()));
@@ -110,6 +115,10 @@ impl<'a> FirstDefinitions<'a> {
 }
 
 impl Explanation<'_> {
+    pub fn log_warnings(&self) {
+        self.0.iter().for_each(|(_, _, report)| report.log_warnings());
+    }
+
     pub fn log_success(&self) {
         self.0.iter().for_each(|(_, _, report)| report.log());
     }

@@ -6,6 +6,7 @@
 
 mod certificates;
 mod cgroup;
+mod check;
 mod clock_watcher;
 mod cluster_config;
 mod cluster_node;
@@ -26,6 +27,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 pub use self::certificates::{Certificates, PeerCertificates};
+pub use self::check::check;
 use self::clock_watcher::ClockWatcher;
 pub use self::cluster_config::ClusterConfig;
 pub use self::cluster_node::ClusterNode;
@@ -35,6 +37,7 @@ use self::first_definitions::FirstDefinitions;
 pub use self::first_user::FirstUser;
 use self::listeners::Listeners;
 pub use self::listeners::Service;
+pub use self::monitor::available_memory;
 use self::resources::Resources;
 pub use self::resources::random;
 use self::startup::Recovered;

@@ -23,12 +23,18 @@ pub struct Resources {
 
 impl Resources {
     pub fn check(config: &Config) -> Result<Self, Error> {
+        let resources = Self::read(config)?;
+        // These sockets are closed again, or clients could connect before the broker is ready.
+        Listeners::bind(&config.listeners(), None)?;
+        Ok(resources)
+    }
+
+    /// Checks all but the ports.
+    pub fn read(config: &Config) -> Result<Self, Error> {
         let other_cores = other_cores(config)?;
         let certificates = config.tls.as_ref().map(Certificates::load).transpose()?;
         let memory_limit = monitor::memory_limit(config).map_err(Error::new)?;
         let reactors = config.cores.len().max(1) as u16;
-        // These sockets are closed again, or clients could connect before the broker is ready.
-        Listeners::bind(&config.listeners(), None)?;
         let definitions_limit = MemoryLimit::new(memory_limit, reactors);
         Ok(Self { reactors, other_cores, memory_limit, definitions_limit, certificates })
     }

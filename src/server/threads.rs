@@ -81,11 +81,13 @@ impl Threads {
             let (handles, busy_poll) = (reactor_handles.clone(), config.busy_poll);
             let setup = Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core };
             let sink = events.as_ref().map(|events| events.sender.sink());
+            let node_settings = config.node_settings.clone();
             reactor_threads.push((format!("reactor-{index}"), move || {
                 // The thread is pinned before it allocates, so that the system gives it memory near its core.
                 let pinned = core.map_or(Ok(()), |core| system::pin(&[core]));
                 pool::open(index);
                 let shard = parts.build(clock.now(), |shard| {
+                    shard.set_node_settings(node_settings);
                     shard.set_wall_offset(wall_offset);
                     shard.set_identity(instance_id, sink);
                     crate::clock::stopwatch().into_iter().for_each(|stopwatch| shard.set_stopwatch(stopwatch));
@@ -158,6 +160,7 @@ impl Threads {
             reactor_handles: self.reactor_handles.clone(),
             clock: self.clock,
             wall_clock: self.wall_clock.clone(),
+            node_settings: config.node_settings.clone(),
             stored,
             commits,
             gauges,

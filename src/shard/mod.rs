@@ -48,7 +48,7 @@ use self::queues::Queues;
 pub use self::queues::{QueueAccess, QueueInstance};
 use self::shutdown::Shutdown;
 use crate::amqp::{Exception, Name};
-use crate::catalog::{Change, DefinitionCommand, DefinitionsWriter, Outcome};
+use crate::catalog::{Change, DefinitionCommand, DefinitionsWriter, NodeSettings, Outcome};
 use crate::cluster::ClusterStatus;
 use crate::cluster::group::{self, CatalogGroup};
 use crate::context::events::{Event, EventSink};
@@ -138,6 +138,11 @@ impl Shard {
     /// `instance_id` is random, and the same for all shards. `events` turns the event exchange on.
     pub fn set_identity(&mut self, instance_id: u64, events: Option<EventSink>) {
         (self.context.instance_id, self.context.events) = (instance_id, events);
+    }
+
+    /// It comes before [`Shard::restore`].
+    pub fn set_node_settings(&mut self, settings: Arc<NodeSettings>) {
+        self.context.catalog.node_settings = settings;
     }
 
     /// Like [`ExternalCommand::Define`], and names the user in the events.

@@ -39,7 +39,12 @@ def test_version_is_that_of_the_first_line(broker):
         ("\n# limits\nmemory_limt = 1", "line 3: unknown key `memory_limt`"),
         ("[log]\nlevel = 'info'\nmemory_limit = 1", "line 3: unknown key `memory_limit`, expected `level` or `format`"),
         ("[log]\nlevel = 'loud'", "line 2: unknown variant `loud`"),
-        ("\nmemory_limit = 0.6", "line 2: expected a number of bytes"),
+        ("\nmemory_limit = 'half'", "line 2: expected a number of bytes"),
+        ("memory_limit = 1.5", "line 1: a share must be above 0"),
+        ("loopback_users.guest = false", "or [] to let all of them in"),
+        ("heartbeat = 70000", "line 1: invalid value"),
+        ("consumer_timeout = 0", "line 1: expected a number of milliseconds above 0"),
+        ("default_queue_type = 'lazy'", 'line 1: expected "classic"'),
         ("amqps = 5671", "line 1: expected HOST:PORT"),
         ("cores = '3-1'", "line 1: expected cores"),
         ("busy_poll = 1\nbusy_poll = 2", "line 2: duplicate key"),
@@ -112,7 +117,7 @@ def test_flags_win_and_names_resolve(start, tmp_path):
     assert not (tmp_path / "unused").exists()
 
 
-def test_metrics_listener_serves_nothing_else(start):
+def test_metrics_listener_does_not_serve_the_api(start):
     base = f"http://127.0.0.1:{start('''metrics = '127.0.0.1:0' ''').ports['metrics']}"
     with urllib.request.urlopen(f"{base}/metrics", timeout=PATIENCE) as answer:
         assert b"rabbitmq_connections" in answer.read()

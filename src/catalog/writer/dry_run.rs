@@ -23,7 +23,8 @@ pub struct DryRun<'a> {
 
 impl<'a> DryRun<'a> {
     pub fn new(current: &'a Catalog, memory_limit: MemoryLimit) -> Self {
-        let copy = WorkingCopy::new(&[], QueueAllocator::new(0, 1, false));
+        let mut copy = WorkingCopy::new(&[], QueueAllocator::new(0, 1, false));
+        copy.catalog.node_settings = current.node_settings.clone();
         let mut dry_run = Self { current, copy, memory_limit, left_out_bytes: 0, is_over_memory_limit: false };
         let mut copy = |definition| dry_run.put_unchecked(definition);
         current.users.values().cloned().map(Definition::User).for_each(&mut copy);

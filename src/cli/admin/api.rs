@@ -1,6 +1,7 @@
 //! A client of the HTTP API.
 
 use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,7 +14,8 @@ use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::password;
-use crate::cli::variable;
+use crate::cli::environment::{secret, variable};
+use crate::cli::settings;
 use crate::server::{Error, tls};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:15672";
@@ -69,32 +71,82 @@ fn tls_config() -> Result<TlsConfig, Error> {
         .build())
 }
 
-impl Target<'_> {
-    pub fn connect(&self) -> Result<Api, Error> {
-        let url = self.url.map(String::from).or(variable("LEVERET_URL")?).unwrap_or(DEFAULT_URL.into());
-        let url = if url.contains("://") { url } else { format!("http://{url}") }.parse::<Uri>().unwrap_or_default();
+/// The URL by which this machine reaches one of its own listeners.
+pub fn local_url(mut listener: SocketAddr) -> String {
+    match listener.ip() {
+        IpAddr::V4(ip) if ip.is_unspecified() => listener.set_ip(Ipv4Addr::LOCALHOST.into()),
+        // A container often has no loopback address of IPv6, and on Linux this listener takes both kinds.
+        IpAddr::V6(ip) if ip.is_unspecified() && cfg!(target_os = "linux") => {
+            listener.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        IpAddr::V6(ip) if ip.is_unspecified() => listener.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    format!("http://{listener}")
+}
+
+/// The URL from the flag or its variable, if either has one.
+pub fn given_url(flag: Option<&str>) -> Result<Option<String>, Error> {
+    Ok(flag.map(String::from).or(variable("LEVERET_URL")?))
+}
+
+/// A broker's HTTP address.
+pub struct Endpoint {
+    pub agent: Agent,
+    /// Without credentials, so that errors can show it.
+    pub base: String,
+    /// What the URL has before its `@`.
+    login: String,
+}
+
+impl Endpoint {
+    pub fn new(url: &str, timeout: Duration) -> Result<Self, Error> {
+        let url = if url.contains("://") { url.parse::<Uri>() } else { format!("http://{url}").parse() };
+        let url = url.unwrap_or_default();
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (url.scheme_str(), url.authority()) else {
             return Err(Error::new(format!("the URL must be that of the HTTP API, as in {DEFAULT_URL}")));
         };
         let (login, host) = authority.as_str().rsplit_once('@').unwrap_or(("", authority.as_str()));
         let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/').trim_end_matches("/api"));
+        // The password goes to the host that was named, and to no proxy or other place.
+        let config = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
+        let config = config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_global(Some(timeout));
+        let config = if scheme == "https" { config.tls_config(tls_config()?) } else { config };
+        Ok(Self { agent: config.build().into(), base, login: login.into() })
+    }
+}
+
+pub fn unreachable(base: &str, error: ureq::Error) -> Error {
+    let cause = if let ureq::Error::Io(error) = error { error.to_string() } else { error.to_string() };
+    let hint = if cause.contains("UnknownIssuer") { "; LEVERET_CA can name its CA's file" } else { "" };
+    Error::new(format!("no answer from an HTTP API at {base}: {cause}{hint}"))
+}
+
+impl Target<'_> {
+    fn url(&self) -> Result<String, Error> {
+        if let Some(url) = given_url(self.url)? {
+            return Ok(url);
+        }
+        let listener = settings::own_broker()?.http.filter(|address| address.port() != 0);
+        listener.map(local_url).ok_or_else(|| Error::new("the settings give http no fixed address; give --url"))
+    }
+
+    pub fn connect(&self) -> Result<Api, Error> {
+        let Endpoint { agent, base, login } = Endpoint::new(&self.url()?, ANSWER_TIMEOUT)?;
         let mut login = login.splitn(2, ':').filter(|_| self.user.is_none() && !login.is_empty());
         let mut from_url = || login.next().map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned());
 
-        let user = self.user.map(String::from).or(from_url()).or(variable("LEVERET_USER")?);
-        let password = match (&user, from_url()) {
-            (_, Some(password)) => password,
-            (Some(user), None) => password::to_log_in(user)?,
-            (None, None) => variable("LEVERET_PASSWORD")?.unwrap_or("guest".into()),
+        let named = self.user.map(String::from).or(from_url()).or(variable("LEVERET_USER")?);
+        let (user, password) = match (named, from_url()) {
+            (Some(user), Some(password)) => (user, password),
+            (Some(user), None) => password::to_log_in(&user).map(|password| (user, password))?,
+            (None, _) => {
+                let first = settings::first_user(secret("LEVERET_PASSWORD")?)?;
+                (first.name, first.password)
+            }
         };
-        let user = user.unwrap_or("guest".into());
         let authorization = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
-
-        // The password goes to the host that was named, and to no proxy or other place.
-        let config = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-        let config = config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_global(Some(ANSWER_TIMEOUT));
-        let config = if scheme == "https" { config.tls_config(tls_config()?) } else { config };
-        Ok(Api { agent: config.build().into(), base, user, password, authorization })
+        Ok(Api { agent, base, user, password, authorization })
     }
 }
 
@@ -105,18 +157,15 @@ impl Api {
         request.body(body).map_err(Error::new)
     }
 
-    fn unreachable(&self, error: ureq::Error) -> Error {
-        let cause = if let ureq::Error::Io(error) = error { error.to_string() } else { error.to_string() };
-        let hint = if cause.contains("UnknownIssuer") { "; LEVERET_CA can name its CA's file" } else { "" };
-        Error::new(format!("no answer from an HTTP API at {}: {cause}{hint}", self.base))
-    }
-
     fn read(&self, mut response: Response<Body>) -> Result<(StatusCode, Vec<u8>), Error> {
-        Ok((response.status(), response.body_mut().with_config().read_to_vec().map_err(|it| self.unreachable(it))?))
+        Ok((
+            response.status(),
+            response.body_mut().with_config().read_to_vec().map_err(|it| unreachable(&self.base, it))?,
+        ))
     }
 
     fn exchange(&self, method: Method, path: &str, body: &str) -> Result<(StatusCode, Vec<u8>), Error> {
-        self.read(self.agent.run(self.request(method, path, body)?).map_err(|error| self.unreachable(error))?)
+        self.read(self.agent.run(self.request(method, path, body)?).map_err(|error| unreachable(&self.base, error))?)
     }
 
     fn interpret(&self, (status, body): (StatusCode, Vec<u8>)) -> Result<Value, Error> {
@@ -160,7 +209,7 @@ impl Api {
     /// The body of an answer that may be of any size, and take any time.
     pub fn download(&self, path: &str) -> Result<impl Read + use<>, Error> {
         let request = self.agent.configure_request(self.request(Method::GET, path, "")?).timeout_global(None).build();
-        let response = self.agent.run(request).map_err(|error| self.unreachable(error))?;
+        let response = self.agent.run(request).map_err(|error| unreachable(&self.base, error))?;
         if response.status() == StatusCode::OK {
             return Ok(response.into_body().into_reader());
         }

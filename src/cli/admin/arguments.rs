@@ -17,10 +17,10 @@ macro_rules! command {
         #[argh(help_triggers("-h", "--help"))]
         pub struct $name {
             $($field)*
-            /// the broker's HTTP address (default: LEVERET_URL, or http://127.0.0.1:15672)
+            /// the broker's HTTP address (default: LEVERET_URL, or by the broker's own variables, or http://127.0.0.1:15672)
             #[argh(option, arg_name = "URL")]
             url: Option<String>,
-            /// who logs in (default: LEVERET_USER, or guest); the password is LEVERET_PASSWORD, or is asked for
+            /// who logs in (default: LEVERET_USER, or the first user); the password is LEVERET_PASSWORD, or is asked for
             #[argh(option, short = 'u', arg_name = "NAME")]
             user: Option<String>,
         }
@@ -44,6 +44,7 @@ fn all() -> String {
 #[derive(PartialEq, FromArgs)]
 #[argh(subcommand)]
 pub enum Command {
+    Ping(Ping),
     Status(Status),
     List(List),
     Add(Add),
@@ -63,10 +64,22 @@ pub enum Command {
     Cluster(Cluster),
 }
 
+/// Exit with status 0 if the broker serves clients. It needs no login.
+#[derive(PartialEq, FromArgs)]
+#[argh(subcommand, name = "ping", help_triggers("-h", "--help"))]
+pub struct Ping {
+    /// the broker's HTTP or metrics address (default: LEVERET_URL, or by the broker's own variables)
+    #[argh(option, arg_name = "URL")]
+    pub url: Option<String>,
+}
+
 command! {
     /// Show the broker's version, listeners, totals and alarms.
     #[argh(subcommand, name = "status")]
     Status {
+        /// exit with status 1 if any node has an alarm
+        #[argh(switch)]
+        pub fail_on_alarm: bool,
         /// print JSON
         #[argh(switch)]
         pub json: bool,

@@ -10,6 +10,7 @@ mod migrate;
 mod offsets;
 mod output;
 mod password;
+mod ping;
 mod progress;
 mod recover;
 mod repair;
@@ -22,6 +23,7 @@ use crate::server::Error;
 impl Command {
     pub fn run(&self) -> Result<(), Error> {
         match self {
+            Self::Ping(command) => ping::ping(command),
             Self::Status(status) => view::status(status),
             Self::List(list) => view::list(list),
             Self::Explain(explain) => view::explain(explain),

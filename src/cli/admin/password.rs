@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use crate::cli::variable;
+use crate::cli::environment::secret;
 use crate::server::Error;
 
 fn prompt(question: &str) -> Result<String, Error> {
@@ -11,7 +11,7 @@ fn prompt(question: &str) -> Result<String, Error> {
 
 /// From the variable, or else from the terminal or the next line of standard input.
 fn read(name: &str, question: &str, is_repeated: bool) -> Result<String, Error> {
-    if let Some(password) = variable(name)? {
+    if let Some(password) = secret(name)? {
         return Ok(password);
     }
     let password = if io::stdin().is_terminal() {

@@ -104,8 +104,20 @@ pub fn status(status: &Status) -> Result<(), Error> {
         node["memory"] = api.get(&path("nodes", &[&cell(&node["name"]), "memory"]))?["memory"].take();
     }
     if status.json {
-        return print(&output::json(&json!({"overview": overview, "node": node})));
+        print(&output::json(&json!({"overview": overview, "node": node})))?;
+    } else {
+        print_status(&overview, &node, nodes)?;
     }
+    let with_alarm = nodes.iter().filter(|node| node["mem_alarm"] == true || node["disk_free_alarm"] == true);
+    match with_alarm.map(summarise).collect::<Vec<_>>() {
+        alarms if status.fail_on_alarm && !alarms.is_empty() => {
+            Err(Error::new(format!("publishers are blocked: {}", alarms.join(", "))))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_status(overview: &Value, node: &Value, nodes: &[Value]) -> Result<(), Error> {
     let size = |name: &str| node[name].as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string());
     let listener = |listener: &Value| format!("{} {}", cell(&listener["protocol"]), listener["port"]);
     let listeners = items(&overview["listeners"]).iter().filter(|listener| listener["node"] == node["name"]);

@@ -18,7 +18,6 @@ use crate::management::node::{self, Member};
 use crate::management::peers::question::Question;
 use crate::system::Descriptors;
 
-const REACTOR_TIMEOUT: Duration = Duration::from_secs(5);
 /// A failed check must be answered before a probe gives up, even if it then cannot say who holds the memory.
 const MEMORY_REPORT_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -36,8 +35,7 @@ fn number(request: &ApiRequest, part: &str) -> Result<u16> {
 
 /// Without plugins, most of RabbitMQ's checks only ask whether the reactors answer.
 pub async fn responsive(request: ApiRequest) -> Reply {
-    let answers = tokio::time::timeout(REACTOR_TIMEOUT, request.node.reactors.visit_all(|_| ())).await;
-    check_result((!matches!(answers, Ok(Ok(_)))).then(|| "a reactor does not answer".into()), json!({}))
+    check_result((!request.node.reactors.are_responsive().await).then(|| "a reactor does not answer".into()), json!({}))
 }
 
 pub async fn named_node(request: ApiRequest) -> Reply {

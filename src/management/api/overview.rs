@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::gather;
 use super::request::ApiRequest;
 use super::vhosts::{self, Figures};
-use crate::catalog::{DELAYED_TYPE, QueueType};
+use crate::catalog::DELAYED_TYPE;
 use crate::management::http::error::{Error, Reply, Result, done, ok};
 use crate::management::http::fields::{CountAndRate, Fields};
 use crate::management::node::{Member, Node};
@@ -90,7 +90,8 @@ pub async fn show(request: ApiRequest) -> Reply {
         out.put("rates_mode", "basic").put("disable_stats", false).put("statistics_db_event_queue", 0);
         out.put("exchange_types", exchange_types()).put("listeners", listeners);
         out.put("contexts", contexts).put("node_tags", json!({})).put("cluster_tags", node.cluster_tags());
-        out.put("default_queue_type", QueueType::default().name()).put("is_op_policy_updating_enabled", true);
+        out.put("default_queue_type", node.catalog().node_settings.default_queue_type.name());
+        out.put("is_op_policy_updating_enabled", true);
         out.nest("object_totals", |out| {
             out.put("connections", figures.connections).put("channels", figures.channels);
             out.put("consumers", figures.consumers).put("queues", queues).put("exchanges", exchanges);

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::gather;
 use super::listing::Listing;
 use super::request::ApiRequest;
-use crate::catalog::{Definition, DefinitionCommand, Pattern, Permission, Vhost};
+use crate::catalog::{Definition, DefinitionCommand, NodeSettings, Pattern, Permission, Vhost};
 use crate::management::definitions::{read, write};
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::http::fields::Fields;
@@ -39,6 +39,7 @@ impl AddAssign for Figures {
 
 pub struct Row {
     definition: Arc<Vhost>,
+    node_settings: Arc<NodeSettings>,
     pub figures: Figures,
 }
 
@@ -51,7 +52,7 @@ pub async fn own_rows(request: &ApiRequest) -> Result<Vec<Row>> {
         let counts = MessageCounts::new(&request.node.rates(), Subject::Vhost(key), &it.depth, &it.stats);
         let figures =
             Figures { connections: it.connections, channels: it.channels, consumers: it.depth.consumers, counts };
-        Row { definition: vhost.definition.clone(), figures }
+        Row { definition: vhost.definition.clone(), node_settings: vhost.node_settings.clone(), figures }
     });
     Ok(rows.collect())
 }
@@ -77,7 +78,7 @@ fn cluster_state(request: &ApiRequest) -> Map<String, Value> {
 }
 
 fn write_row(row: &Row, cluster_state: &Map<String, Value>, out: &mut Fields<'_>) {
-    write::vhost(&row.definition, out);
+    write::vhost(&row.definition, &row.node_settings, out);
     out.put("tracing", false).put("cluster_state", cluster_state);
     row.figures.counts.write_depths(out);
     row.figures.counts.write_stats(out);

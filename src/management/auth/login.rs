@@ -67,11 +67,12 @@ fn is_browser_under_foreign_name(headers: &HeaderMap) -> bool {
         && !authority.is_some_and(|it| is_local(it.host()))
 }
 
-fn admit(user: Arc<User>, headers: &HeaderMap, remote: SocketAddr) -> Result<Arc<User>> {
-    if user.is_loopback_only() && !remote.ip().to_canonical().is_loopback() {
+fn admit(catalog: &Catalog, user: Arc<User>, headers: &HeaderMap, remote: SocketAddr) -> Result<Arc<User>> {
+    let is_loopback_only = catalog.node_settings.is_loopback_only(&user.name);
+    if is_loopback_only && !remote.ip().to_canonical().is_loopback() {
         return Err(Error::refused(format!("user '{}' can only log in from localhost", user.name)));
     }
-    if user.is_loopback_only() && is_browser_under_foreign_name(headers) {
+    if is_loopback_only && is_browser_under_foreign_name(headers) {
         let reason = format!("in a browser, user '{}' can only log in at localhost or a loopback address", user.name);
         return Err(Error::refused(reason));
     }
@@ -89,7 +90,7 @@ fn by_password(
     if user.is_none() {
         tracing::warn!(user = &*String::from_utf8_lossy(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
     }
-    admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
+    admit(catalog, user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }
 
 /// Whether the request is to be identified by its session, and not by basic authentication.
@@ -107,7 +108,7 @@ pub fn identify(
 ) -> Result<Arc<User>> {
     if let Some(token) = token(headers, peer).filter(|_| is_from_page(headers)) {
         let user = sessions.resume(token, now).and_then(|name| catalog.users.get(name)).cloned();
-        return admit(user.ok_or_else(|| Error::refused("the session has ended"))?, headers, peer.remote);
+        return admit(catalog, user.ok_or_else(|| Error::refused("the session has ended"))?, headers, peer.remote);
     }
     let basic = header(headers, AUTHORIZATION).and_then(|line| line.split_once(' '));
     let basic = basic.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
@@ -154,7 +155,9 @@ mod tests {
     #[test]
     fn guest_is_admitted_from_loopback_only_however_that_is_spelt() {
         let guest = Arc::new(User { name: "guest".into(), tags: vec!["management".into()], ..User::default() });
-        let admits = |remote: &str| admit(guest.clone(), &HeaderMap::new(), remote.parse().unwrap()).is_ok();
+        let admits = |remote: &str| {
+            admit(&Catalog::default(), guest.clone(), &HeaderMap::new(), remote.parse().unwrap()).is_ok()
+        };
         assert_eq!(["127.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(admits), [true; 3]);
         assert_eq!(["192.0.2.1:1", "[::ffff:192.0.2.1]:1"].map(admits), [false; 2]);
     }

@@ -81,7 +81,7 @@ pub fn all(catalog: &Catalog) -> Value {
     let permissions = vhosts.iter().flat_map(|vhost| vhost.permissions.values());
     let for_topics = vhosts.iter().flat_map(|vhost| vhost.topic_permissions.values()).flat_map(|it| it.values());
     file["users"] = entries(catalog.users.values(), |it, out| write::user(it, out));
-    file["vhosts"] = entries(vhosts.iter(), |it, out| write::vhost(&it.definition, out));
+    file["vhosts"] = entries(vhosts.iter(), |it, out| write::vhost(&it.definition, &catalog.node_settings, out));
     file["permissions"] = entries(permissions, |it, out| write::permission(it, out));
     file["topic_permissions"] = entries(for_topics, |it, out| write::topic_permission(it, out));
     file["global_parameters"] = entries(write::stored_parameters(&Name::default(), catalog), write::parameter);

@@ -98,12 +98,16 @@ impl Report {
         if errors.is_empty() { Ok(()) } else { Err(errors.join("; ")) }
     }
 
-    /// Logs an import that has taken effect.
-    pub fn log(&self) {
+    pub fn log_warnings(&self) {
         self.warnings.iter().take(LOGGED_MAX).for_each(|warning| tracing::warn!("import: {warning}"));
         if self.warning_count > LOGGED_MAX {
             tracing::warn!("import: {} more warnings, which a dry run lists", self.warning_count - LOGGED_MAX);
         }
+    }
+
+    /// Logs an import that has taken effect.
+    pub fn log(&self) {
+        self.log_warnings();
         let entries: usize = self.loaded.values().sum();
         tracing::info!(entries, warnings = self.warning_count, "definitions imported");
     }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::limits::Limited;
 use crate::amqp::Name;
 use crate::catalog::{
-    Binding, Catalog, Exchange, Hashing, Parameter, Permission, Policy, Queue, TopicPermission, User, Vhost,
-    VhostRecord,
+    Binding, Catalog, Exchange, Hashing, NodeSettings, Parameter, Permission, Policy, Queue, TopicPermission, User,
+    Vhost, VhostRecord,
 };
 use crate::management::http::fields::Fields;
 use crate::management::http::json::from_table;
@@ -32,10 +32,10 @@ pub fn limits(owner: &(impl Limited + Clone)) -> BTreeMap<&'static str, i64> {
     owner.clone().limits_mut().into_iter().filter_map(|(name, limit)| Some((name, (*limit)?))).collect()
 }
 
-pub fn vhost(vhost: &Vhost, out: &mut Fields<'_>) {
+pub fn vhost(vhost: &Vhost, node: &NodeSettings, out: &mut Fields<'_>) {
     let metadata = |out: &mut Fields<'_>| {
         out.put("description", &vhost.description).put("tags", &vhost.tags);
-        out.put("default_queue_type", vhost.default_queue_type.unwrap_or_default().name());
+        out.put("default_queue_type", vhost.default_queue_type.unwrap_or(node.default_queue_type).name());
         out.put("protected_from_deletion", vhost.is_protected_from_deletion);
     };
     metadata(out.put("name", &vhost.name).nest("metadata", metadata));

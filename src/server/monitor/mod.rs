@@ -19,7 +19,7 @@ use self::alarm_log::{AlarmLog, Reading};
 use self::budget::Budget;
 pub use self::budget::full_budget;
 use self::process_memory::ProcessMemory;
-pub use self::process_memory::memory_limit;
+pub use self::process_memory::{available_memory, memory_limit};
 use super::Config;
 use crate::context::Alarms;
 use crate::management::Gauges;

@@ -41,16 +41,18 @@ fn own_process(system: &mut System) -> Option<&sysinfo::Process> {
     system.process(pid)
 }
 
-fn default_limit(system: &mut System) -> u64 {
+/// What the process may have: the memory of its machine, or the limit of its cgroup if that is lower.
+pub fn available_memory() -> Result<u64, sysinfo::Error> {
+    let mut system = System::new()?;
     system.refresh_memory();
-    let memory_max = own_process(system).and_then(sysinfo::Process::cgroup_limits);
+    let memory_max = own_process(&mut system).and_then(sysinfo::Process::cgroup_limits);
     let limits = [memory_max.map(|limits| limits.total_memory), cgroup::memory_high()];
-    limits.into_iter().flatten().fold(system.total_memory(), u64::min) / 10 * 6
+    Ok(limits.into_iter().flatten().fold(system.total_memory(), u64::min))
 }
 
 /// The configured limit, or else the default.
 pub fn memory_limit(config: &Config) -> Result<u64, sysinfo::Error> {
-    config.memory_limit.map_or_else(|| Ok(default_limit(&mut System::new()?)), Ok)
+    config.memory_limit.map_or_else(|| Ok(available_memory()? / 10 * 6), Ok)
 }
 
 impl ProcessMemory {

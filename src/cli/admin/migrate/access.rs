@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cli::admin::api::{Api, Target, encode, path};
 use crate::cli::admin::output::items;
-use crate::cli::variable;
+use crate::cli::environment::{secret, variable};
 use crate::links::client::Uri;
 use crate::server::Error;
 
@@ -76,7 +76,7 @@ impl Side {
     pub fn old_broker(url: &str, amqp: Option<&str>) -> Result<Self, Error> {
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         let (login, address) = rest.rsplit_once('@').unwrap_or(("guest", rest));
-        let login = match (login.contains(':'), variable("LEVERET_FROM_PASSWORD")?) {
+        let login = match (login.contains(':'), secret("LEVERET_FROM_PASSWORD")?) {
             (true, _) => login.into(),
             (false, Some(password)) => format!("{login}:{}", encode(&password)),
             (false, None) if login == "guest" => "guest:guest".into(),

@@ -29,7 +29,7 @@ fn put_vhost(import: &mut Import<'_>, name: Name, mut entry: Input) -> Result<Ou
     }
     let vhost = read::vhost(name, &settings, import.dry_run.catalog())?;
 
-    let in_force = vhost.default_queue_type.unwrap_or_default().name();
+    let in_force = vhost.default_queue_type.unwrap_or(import.before.node_settings.default_queue_type).name();
     if entry.get("default_queue_type").is_some_and(|it| !["", "undefined", in_force].iter().any(|same| it == same)) {
         import.report(Skipped, "'default_queue_type' is passed over, as on RabbitMQ: it counts inside 'metadata' only");
     }

@@ -16,7 +16,9 @@ const REPEATED_FIELD: &str = "metadata";
 /// Describes the settings that differ. There are none if nothing has that name yet.
 pub fn changes(catalog: &Catalog, new: &Definition) -> Option<String> {
     match new {
-        Definition::Vhost(new) => compare(&*catalog.vhost_named(&new.name)?.definition, new, write::vhost),
+        Definition::Vhost(new) => compare(&*catalog.vhost_named(&new.name)?.definition, new, |it, out| {
+            write::vhost(it, &catalog.node_settings, out);
+        }),
         Definition::User(new) => compare(&**catalog.users.get(&new.name)?, new, write::user),
         Definition::Permission(new) => {
             compare(&**catalog.vhost_named(&new.vhost)?.permissions.get(&new.user)?, new, write::permission)

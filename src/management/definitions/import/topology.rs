@@ -87,8 +87,9 @@ fn read_queue(import: &mut Import<'_>, vhost: &Vhost, name: Name, entry: &Input,
         arguments.entry("x-queue-type").or_insert(QueueType::Classic.name().into());
         import.report(Skipped, "'exclusive' is passed over, as on RabbitMQ: only a connection can own a queue");
     }
+    let default_type = import.before.node_settings.default_queue_type;
     let build = |arguments: &Map<String, Value>| -> Result<Queue> {
-        Ok(Queue::new(vhost, name.clone(), flags, None, to_table(arguments)?.view())?)
+        Ok(Queue::with_default_type(default_type, vhost, name.clone(), flags, None, to_table(arguments)?.view())?)
     };
     let queue = match build(&arguments) {
         Err(_) if is_new => {

@@ -1,11 +1,13 @@
 //! From the protocol header to an open connection.
 
 use std::fmt::Display;
+use std::num::NonZeroU16;
 
 use super::{Connection, Phase};
 use crate::amqp::frame::{ContentHeader, FRAME_MAX, FRAME_MAX_MIN, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, ReplyCode, Table, TableBuilder, Value, text};
+use crate::catalog::NodeSettings;
 use crate::client::login::{self, Credentials};
 use crate::client::{Client, ClientOptions};
 use crate::context::events::{Asker, Event};
@@ -18,8 +20,6 @@ use crate::time::Time;
 pub const FRAME_MAX_BEFORE_LOGIN: usize = 32 << 10;
 /// RabbitMQ answers it as 0-9-1, and Perl's client relies on that.
 const HEADER_OF_0_9: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
-const CHANNEL_MAX: u16 = 2047;
-const HEARTBEAT: u16 = 60;
 
 const CAPABILITIES: [&str; 9] = [
     "publisher_confirms",
@@ -115,11 +115,8 @@ impl Connection {
             Ok(user) => {
                 self.announce_login("user.authentication.success", &user, mechanism, cx);
                 (self.info.login, self.phase) = (Some((user, mechanism)), Phase::Tuning);
-                self.send(
-                    0,
-                    ConnectionTune { channel_max: CHANNEL_MAX, frame_max: FRAME_MAX as u32, heartbeat: HEARTBEAT },
-                    cx,
-                );
+                let NodeSettings { channel_max, heartbeat, .. } = *cx.shard.catalog.node_settings;
+                self.send(0, ConnectionTune { channel_max, frame_max: FRAME_MAX as u32, heartbeat }, cx);
                 Ok(())
             }
             Err(cause) => {
@@ -160,14 +157,15 @@ impl Connection {
         });
     }
 
-    pub(super) fn on_tune_ok(&mut self, tune: ConnectionTuneOk) -> Result<(), Exception> {
+    pub(super) fn on_tune_ok(&mut self, tune: ConnectionTuneOk, cx: &Context<'_>) -> Result<(), Exception> {
         let frame_max = negotiate("frame_max", tune.frame_max, FRAME_MAX as u32)? as usize;
         if frame_max < FRAME_MAX_MIN {
             let reason =
                 format!("negotiated frame_max = {frame_max} is lower than the minimum allowed ({FRAME_MAX_MIN})");
             return Err(ReplyCode::NotAllowed.because(reason));
         }
-        self.info.channel_max = negotiate("channel_max", tune.channel_max, CHANNEL_MAX)?;
+        let offered = NonZeroU16::new(cx.shard.catalog.node_settings.channel_max).unwrap_or(NonZeroU16::MAX);
+        self.info.channel_max = negotiate("channel_max", tune.channel_max, offered.get())?;
         (self.writer.frame_max, self.info.heartbeat, self.phase) = (frame_max, tune.heartbeat, Phase::Opening);
         Ok(())
     }

@@ -215,7 +215,7 @@ impl Connection {
         };
         match (self.phase, method) {
             (Phase::Starting, Method::ConnectionStartOk(start)) => self.on_start_ok(start, cx)?,
-            (Phase::Tuning, Method::ConnectionTuneOk(tune)) => self.on_tune_ok(tune)?,
+            (Phase::Tuning, Method::ConnectionTuneOk(tune)) => self.on_tune_ok(tune, cx)?,
             (Phase::Opening, Method::ConnectionOpen(open)) => self.on_open(open.vhost, cx)?,
             // A password is checked at login and does not expire, so there is nothing to renew.
             (Phase::Running, Method::ConnectionUpdateSecret(_)) => self.send(0, ConnectionUpdateSecretOk {}, cx),
