@@ -112,15 +112,16 @@ fn expectation(command: &DefinitionCommand, catalog: &Catalog) -> Option<Definit
 
 impl Node {
     pub fn new(setup: Setup, listeners: Vec<(&'static str, SocketAddr)>, events: Option<EventSender>) -> Self {
-        let mut catalog = Catalog::default();
+        let mut catalog = Catalog::new(setup.node_settings);
         setup.stored.iter().for_each(|change| drop(catalog.apply(change)));
         let dialler = Dialler::new(setup.load_tls, setup.reactor_handles.clone());
         // That is an eighth of the memory limit.
         let link_bytes = setup.definitions_limit.bytes / 4;
         let status = setup.cluster.as_ref().map(|(status, _)| status.clone());
+        let sink = events.as_ref().map(EventSender::sink);
         Self {
             events,
-            links: Mutex::new(Supervisor::new(dialler, status, setup.own_cores, link_bytes)),
+            links: Mutex::new(Supervisor::new(dialler, status, sink, setup.own_cores, link_bytes)),
             are_commits_urgent: setup.commits.is_urgent,
             name: setup.cluster.as_ref().map_or(NODE.into(), |(status, _)| full_name(&status.name).into()),
             peers: setup.cluster.map(|(status, thread)| Arc::new(Peers::new(status, thread))),

@@ -20,10 +20,11 @@ use self::alarm_log::{AlarmLog, Reading};
 use self::budget::Budget;
 pub use self::budget::full_budget;
 use self::process_memory::ProcessMemory;
-pub use self::process_memory::memory_limit;
+pub use self::process_memory::{available_memory, memory_limit};
 use super::Config;
 use crate::clock::Clock;
 use crate::context::Alarms;
+use crate::context::events::{Event, EventSink};
 use crate::management::Gauges;
 use crate::reactor::ReactorHandle;
 use crate::shard::ExternalCommand;
@@ -42,6 +43,7 @@ pub struct Monitor {
     budget: Budget,
     alarms: Alarms,
     log: AlarmLog,
+    events: Option<EventSink>,
     stalls: Arc<StallLog>,
     clock: Clock,
 }
@@ -51,6 +53,7 @@ impl Monitor {
         config: &Config,
         reactor_handles: Arc<[Arc<ReactorHandle>]>,
         stores: Vec<Arc<store::Gauges>>,
+        events: Option<EventSink>,
         stalls: Arc<StallLog>,
         clock: Clock,
     ) -> Result<Self, sysinfo::Error> {
@@ -63,6 +66,7 @@ impl Monitor {
             budget: Budget::new(memory_limit, reactor_handles.len()),
             alarms: Alarms::default(),
             log: AlarmLog::new(gauges.clone(), reactor_handles.clone()),
+            events,
             gauges,
             reactor_handles,
             stalls,
@@ -91,6 +95,8 @@ impl Monitor {
         self.gauges.memory_alarm.store(alarms.memory, Relaxed);
         self.gauges.disk_alarm.store(alarms.disk, Relaxed);
         if alarms != self.alarms {
+            self.announce("memory", self.alarms.memory, alarms.memory);
+            self.announce("disk", self.alarms.disk, alarms.disk);
             self.alarms = alarms;
             self.broadcast(|| ExternalCommand::SetAlarms(alarms));
         }
@@ -100,6 +106,12 @@ impl Monitor {
         }
         self.log.update(Reading { alarms, memory_used, disk_free });
         self.stalls.update(self.clock.now(), alarms.memory, alarms.disk);
+    }
+
+    fn announce(&self, source: &str, was_on: bool, is_on: bool) {
+        if let Some(sink) = self.events.as_ref().filter(|_| was_on != is_on) {
+            sink(Event::ready(if is_on { "alarm.set" } else { "alarm.cleared" }, |out| _ = out.put("source", source)));
+        }
     }
 
     fn broadcast(&self, command: impl Fn() -> ExternalCommand) {
