@@ -19,7 +19,7 @@ PROJECT = Path(__file__).parents[2]
 PREVIOUS_RELEASE = "f89d228"
 SHOVEL = {"src-uri": "amqp://", "src-queue": "orders", "dest-uri": "amqp://", "dest-queue": "drained"}
 # Enough that most of them have left memory for the disk.
-BACKLOG = [f"{number:01000}" for number in range(3000)]
+BACKLOG = [f"{number:010000}" for number in range(300)]
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -55,7 +55,9 @@ def fill_with_everything(node):
     node.api("PUT", "users/clerk", {"password": "sesame", "tags": "monitoring"})
     node.api("PUT", "permissions/shop/clerk", {"configure": "^$", "write": ".*", "read": ".*"})
     node.api("PUT", "policies/%2F/lazy", {"pattern": "^deep$", "definition": {"queue-mode": "lazy"}})
-    node.api("PUT", "parameters/shovel/%2F/old", {"value": SHOVEL})
+    node.api(
+        "POST", "definitions", {"parameters": [{"vhost": "/", "component": "shovel", "name": "s", "value": SHOVEL}]}
+    )
     channel = node.channel()
     channel.queue_declare("payments", durable=True, arguments={"x-queue-type": "quorum"})
     channel.queue_declare("orders", durable=True)
