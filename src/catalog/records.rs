@@ -64,7 +64,7 @@ impl VhostRecord {
     }
 
     /// The name of the exchange that gets what this one cannot route. An argument wins over a policy.
-    pub(super) fn alternate_name(&self, exchange: &Exchange) -> Option<Name> {
+    pub fn alternate_name(&self, exchange: &Exchange) -> Option<Name> {
         let by_policy = || self.exchange_policy(&exchange.name)?.definition.view().get("alternate-exchange");
         let value = exchange.arguments.view().get("alternate-exchange").or_else(by_policy);
         // The default exchange has no alternate, and cannot be one.

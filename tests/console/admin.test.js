@@ -3,7 +3,7 @@ import { readFile } from "node:fs/promises";
 import { visit } from "./browser.js";
 import { broker, card, consoleTest, fill, follow, press, sees, shows, submit, unique } from "./harness.js";
 
-consoleTest("definitions are imported and exported", async ({ page, vhost, expectError }) => {
+consoleTest("definitions are imported and exported", async ({ page, vhost }) => {
   const queue = { name: "imported", durable: true, auto_delete: false, arguments: { "x-max-length": 7 } };
   const upload = async (definitions) => {
     const buffer = Buffer.from(JSON.stringify(definitions));
@@ -14,7 +14,6 @@ consoleTest("definitions are imported and exported", async ({ page, vhost, expec
   };
   await visit(page, ["definitions"], { vhost });
 
-  expectError(/400.*api\/definitions/);
   await upload({ queues: [{ ...queue, name: "faulty", arguments: { "x-max-length": "many" } }] });
   await press(page.getByRole("dialog"), "Import");
   await sees(page.getByRole("alert"), "faulty");

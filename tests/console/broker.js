@@ -30,6 +30,12 @@ export class Broker {
     await this.grant(name, this.username);
   }
 
+  /** Whether the user can log in to the API. */
+  async accepts(username, password) {
+    const headers = { Authorization: `Basic ${btoa(`${username}:${password}`)}` };
+    return (await fetch(`${this.origin}/api/whoami`, { headers })).ok;
+  }
+
   grant = (vhost, user) => this.api("PUT", ["permissions", vhost, user], { configure: ".*", write: ".*", read: ".*" });
 
   async connect(vhost, name = "test") {

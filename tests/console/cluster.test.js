@@ -1,56 +1,10 @@
 // The console of one node of three. The test starts the nodes itself, from LEVERET_BIN.
 
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
-import { randomInt, randomUUID } from "node:crypto";
-import { once } from "node:events";
-import { mkdtemp, rm } from "node:fs/promises";
-import { createServer } from "node:net";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
-import { Broker } from "./broker.js";
 import { launch, logIn, visit } from "./browser.js";
 import { card, follow, sees, shows } from "./harness.js";
-
-/** They lie below those that the system hands out, so they stay free until a node listens. */
-async function freePorts(count) {
-  const ports = new Set();
-  while (ports.size < count) {
-    const server = createServer().listen(randomInt(10_000, 20_000), "127.0.0.1");
-    if (await once(server, "listening").catch(() => false)) ports.add(server.address().port);
-    await new Promise((resolve) => server.close(resolve));
-  }
-  return [...ports].map((port) => `127.0.0.1:${port}`);
-}
-
-async function startNodes(context) {
-  const [folder, addresses] = [await mkdtemp(join(tmpdir(), "leveret-console-")), await freePorts(9)];
-  const names = ["a", "b", "c"];
-  const peers = names.map((name) => `${name}=${addresses.pop()}`).join(",");
-  const env = { PATH: process.env.PATH, LEVERET_CLUSTER_SECRET: randomUUID() };
-  const nodes = names.map((name) => {
-    const [amqp, http] = addresses.splice(0, 2);
-    const flags = ["--node", name, "--peers", peers, "--amqp", amqp, "--http", http, "--data-dir", join(folder, name)];
-    const child = spawn(process.env.LEVERET_BIN, flags, { env, stdio: "ignore" });
-    const exited = once(child, "exit");
-    const kill = () => (child.kill("SIGKILL"), exited);
-    return Object.assign(new Broker(`amqp://guest:guest@${amqp}`, `http://guest:guest@${http}`), { kill });
-  });
-  context.after(async () => {
-    await Promise.all(nodes.map((node) => node.kill()));
-    await rm(folder, { recursive: true });
-  });
-  const deadline = Date.now() + 120_000;
-  for (const node of nodes) {
-    while (!(await node.get("health", "checks", "ready-to-serve-clients").catch(() => false))) {
-      assert.ok(Date.now() < deadline, "the nodes did not become ready");
-      await sleep(100);
-    }
-  }
-  return nodes;
-}
+import { startNodes } from "./processes.js";
 
 test("one node's console shows the others, and says when one is down", async (context) => {
   const [a, , c] = await startNodes(context);

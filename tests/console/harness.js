@@ -51,10 +51,24 @@ export function consoleTest(name, body) {
   });
 }
 
+/** A window of its own, logged in to a broker that the test has started. A script's error fails the test. */
+export async function openConsole(context, { origin, username, password }, options) {
+  const [page, errors] = [await (await browser.newContext(options)).newPage(), []];
+  page.on("pageerror", (error) => errors.push(error.stack));
+  context.after(async () => {
+    await page.context().close();
+    assert.deepEqual(errors, []);
+  });
+  await page.goto(origin);
+  await logIn(page, username, password);
+  return page;
+}
+
 export const press = (scope, name) => scope.getByRole("button", { name, exact: true }).click();
 export const follow = (scope, name) => scope.getByRole("link", { name, exact: true }).first().click();
 export const sees = (scope, text) => scope.getByText(text).filter({ visible: true }).first().waitFor();
 export const card = (page, name) => page.getByRole("region", { name, exact: true });
+export const figure = (page, label) => page.locator(".stats > *", { hasText: label }).locator("strong");
 
 /** Sets fields by their labels. */
 export async function fill(scope, values) {
@@ -73,6 +87,29 @@ export async function submit(page, values = {}) {
   await dialog.locator("[type=submit]").click();
   await dialog.waitFor({ state: "detached" });
 }
+
+/** Fills in the open dialog and submits it, and waits until it has refused with this reason. */
+export async function isRefused(page, values, reason) {
+  const dialog = page.getByRole("dialog");
+  await fill(dialog, values);
+  await dialog.locator("[type=submit]").click();
+  await sees(dialog.getByRole("alert"), reason);
+}
+
+export async function addUser(context, tags) {
+  const name = unique("user");
+  await broker.api("PUT", ["users", name], { password: "secret", tags });
+  context.after(() => broker.api("POST", ["users", "bulk-delete"], { users: [name] }));
+  return name;
+}
+
+/** Publishes numbered messages to a queue, and waits until it has them. */
+export async function fillQueue(channel, queue, count, options) {
+  for (let number = 1; number <= count; number++) channel.sendToQueue(queue, Buffer.from(`body ${number}`), options);
+  await channel.waitForConfirms();
+}
+
+export const depth = async (channel, queue) => (await channel.checkQueue(queue)).messageCount;
 
 /** Waits until the elements have exactly these texts. */
 export async function shows(locator, texts) {

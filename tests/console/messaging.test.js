@@ -1,9 +1,8 @@
 import assert from "node:assert/strict";
 import { visit } from "./browser.js";
-import { broker, card, consoleTest, fill, follow, press, sees, shows, submit } from "./harness.js";
+import { broker, card, consoleTest, figure, fill, follow, press, sees, shows, submit } from "./harness.js";
 
 const lit = (page) => page.locator(".box.lit strong");
-const figure = (page, label) => page.locator(".stats > *", { hasText: label }).locator("strong");
 
 consoleTest("a topic topology is built on the map, traced and used", async ({ page, vhost, channel }) => {
   await visit(page, ["map"], { vhost });

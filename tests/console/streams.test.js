@@ -1,8 +1,6 @@
 import assert from "node:assert/strict";
 import { visit } from "./browser.js";
-import { broker, card, consoleTest, fill, follow, press, sees, shows, submit } from "./harness.js";
-
-const figure = (page, label) => page.locator(".stats > *", { hasText: label }).locator("strong");
+import { broker, card, consoleTest, figure, fill, follow, press, sees, shows, submit } from "./harness.js";
 
 consoleTest(
   "a stream is declared, peeked at any offset, and shows each name's lag",

@@ -3,6 +3,7 @@
 //! A binding has no name. Among those with the same source and destination, a path picks one by its properties key,
 //! which is made of its routing key and a hash of its arguments.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -52,6 +53,10 @@ fn outgoing<'a>(exchange: &'a ExchangeRecord, catalog: &'a Catalog) -> impl Iter
 }
 
 fn reply(request: &ApiRequest, bindings: impl Iterator<Item = Arc<Binding>>) -> Reply {
+    let (is_one_per_pair, mut pairs) = (request.query.is_set("one_per_pair")?, BTreeSet::new());
+    let bindings = bindings.filter(|it| {
+        !is_one_per_pair || pairs.insert((it.vhost.clone(), it.source.clone(), it.to_exchange, it.destination.clone()))
+    });
     Listing::new(request, bindings.collect(), |it| [&it.source, &it.destination, &it.key])?
         .reply(|it, out| write_row(it, out))
 }

@@ -40,7 +40,9 @@ impl gather::Row for Row {
     }
 
     fn names(&self) -> [&[u8]; 3] {
-        [self.report.name.as_bytes(), &self.report.user, given_name(&self.report).unwrap_or_default()]
+        // Few clients give their connection a name. The others are known by their library's.
+        let client = given_name(&self.report).or_else(|| self.report.properties.view().get("product")?.as_str());
+        [self.report.name.as_bytes(), &self.report.user, client.unwrap_or_default()]
     }
 
     fn write(&self, out: &mut Fields<'_>) {

@@ -3,7 +3,9 @@
 use axum::http::header::CONTENT_TYPE;
 use bytes::Bytes;
 use memchr::memmem;
+use serde_json::json;
 
+use super::import_effects;
 use super::request::ApiRequest;
 use crate::management::definitions::{self, Import, Plan};
 use crate::management::http::error::{Error, Reply, Result, done, ok};
@@ -39,7 +41,13 @@ fn plan_request(request: &ApiRequest) -> Result<Plan> {
 
 /// It has a route of its own, since a broker that did not know a query parameter for it would import the file.
 pub async fn dry_run(request: ApiRequest) -> Reply {
-    ok(plan_request(&request)?.report)
+    let Plan { commands, report, .. } = plan_request(&request)?;
+    if !request.query.is_set("effects")? {
+        return ok(report);
+    }
+    let (mut answer, node) = (json!(report), &request.node);
+    answer["changed_queues"] = import_effects::changed_queues(&commands, &node.catalog(), node.definitions_limit)?;
+    ok(answer)
 }
 
 /// Scripts expect RabbitMQ's 204, so the report is in the answer only when the query asks for it.

@@ -1,13 +1,13 @@
 //! The routes that list, show, declare and delete exchanges. Every reactor routes, so their counts are added up over
 //! all, on every node.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::gather;
 use super::listing::Listing;
 use super::request::ApiRequest;
-use crate::amqp::{Value, text};
 use crate::catalog::{Catalog, Exchange, ExchangeRecord, Right};
 use crate::ids::ExchangeKey;
 use crate::management::definitions::{read, write};
@@ -36,9 +36,10 @@ impl Row {
             catalog.vhost_named(&exchange.vhost)?.exchange_policy(&exchange.name).filter(|_| !exchange.name.is_empty())
         };
         out.with("policy", || policy().map(|policy| &policy.name));
-        out.with("alternate_exchange", || {
-            let by_policy = || policy()?.definition.view().get("alternate-exchange");
-            exchange.arguments.view().get("alternate-exchange").or_else(by_policy).and_then(Value::as_str).map(text)
+        let vhost = catalog.vhost_named(&exchange.vhost);
+        let alternate = LazyCell::new(|| vhost?.alternate_name(exchange));
+        out.with("alternate_exchange", || &*alternate).with("alternate_exchange_missing", || {
+            alternate.as_ref().is_some_and(|name| catalog.exchange_named(&exchange.vhost, name).is_none())
         });
         out.nest("message_stats", |out| {
             _ = out.put_with_rate("publish_in", self.published[0]).put_with_rate("publish_out", self.published[1])
@@ -117,6 +118,20 @@ pub async fn show(request: ApiRequest) -> Reply {
             group.write(&delay_queue[0], &view, out);
         }
     })
+}
+
+/// What sends to the exchange without a binding: the exchanges whose alternate it is, and the queues whose dead letters
+/// it takes.
+pub async fn feeders(request: ApiRequest) -> Reply {
+    let catalog = request.node.catalog();
+    let ((_, vhost), target) = (request.vhost(&catalog)?, &find(&request, &catalog)?.1.definition.name);
+    let exchanges = vhost.exchanges.values().filter_map(|key| catalog.exchange(*key)).map(|it| &it.definition);
+    let exchanges = exchanges.filter(|it| vhost.alternate_name(it).as_ref() == Some(target));
+    let queues = vhost.queues.values().filter_map(|it| catalog.queues.get(it.key)).map(|it| &it.definition);
+    let queues = queues.filter(|it| vhost.settings(it).dead_letter.is_some_and(|to| to.exchange == *target));
+    let rows = exchanges.map(|it| ("exchange", &it.name)).chain(queues.map(|it| ("queue", &it.name))).collect();
+    Listing::new(&request, rows, |(_, name)| [name])?
+        .reply(|(kind, name), out| _ = out.put("kind", kind).put("name", name))
 }
 
 pub async fn declare(request: ApiRequest) -> Reply {

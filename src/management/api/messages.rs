@@ -166,17 +166,21 @@ pub async fn get(request: ApiRequest) -> Reply {
     let (queue, input) = (queues::find_readable(&request)?, request.input()?);
     let (count, format) = (required("count", input.integer("count")?)?, PayloadFormat::read(&input, usize::MAX)?);
     let (mut mode, disposition) = match input.required_text("ackmode")? {
-        "ack_requeue_false" => (GetAckMode::NoAck, Disposition::Ack),
-        "ack_requeue_true" => (GetAckMode::NewConsumer(None), Disposition::Returned),
-        "reject_requeue_true" => (GetAckMode::NewConsumer(None), Disposition::Failed),
-        "reject_requeue_false" => (GetAckMode::NewConsumer(None), Disposition::Discard),
+        "ack_requeue_false" => (GetAckMode::NoAck, None),
+        "ack_requeue_true" => (GetAckMode::NewConsumer(None), Some(Disposition::Returned)),
+        "reject_requeue_true" => (GetAckMode::NewConsumer(None), Some(Disposition::Failed)),
+        "reject_requeue_false" => (GetAckMode::NewConsumer(None), Some(Disposition::Discard)),
+        // Closing the consumer puts them back as unseen, which neither counts against a delivery limit nor delays them.
+        "put_back" => (GetAckMode::NewConsumer(None), None),
         other => {
-            return Err(Error::bad(format!("'ackmode' must be {{ack,reject}}_requeue_{{true,false}}, got '{other}'")));
+            let modes = "{ack,reject}_requeue_{true,false} or put_back";
+            return Err(Error::bad(format!("'ackmode' must be {modes}, got '{other}'")));
         }
     };
     let got = fetch(&request, queue, count, &mut mode).await?;
     if let GetAckMode::Consumer(consumer) = mode {
-        for settlement in [Settlement::UpTo(DeliveryNumber::MAX, disposition), Settlement::Close { last_seen: None }] {
+        let all = disposition.map(|disposition| Settlement::UpTo(DeliveryNumber::MAX, disposition));
+        for settlement in all.into_iter().chain([Settlement::Close { last_seen: None }]) {
             request
                 .node
                 .reactors

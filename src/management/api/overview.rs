@@ -96,7 +96,7 @@ pub async fn show(request: ApiRequest) -> Reply {
             out.put("consumers", figures.consumers).put("queues", queues).put("exchanges", exchanges);
         });
         out.nest("churn_rates", |out| write_churn(churn, out));
-        figures.counts.write_stats(out.nest("queue_totals", |out| figures.counts.write_depths(out)));
+        figures.counts.write_stats(out.nest("queue_totals", |out| figures.counts.write_total_depths(out)));
         if let Some(peers) = &node.peers {
             let describe = |it: Member| json!({"name": it.name, "running": it.is_running, "alarms": it.alarms});
             out.put("nodes", Vec::from_iter(node.members().into_iter().map(describe)));

@@ -24,8 +24,9 @@ fn find_for_topics(request: &ApiRequest) -> Result<Vec<Arc<TopicPermission>>> {
     request.optional("user").map(|_| request.named_user()).transpose()?;
     let catalog = request.node.catalog();
     let all = request.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.topic_permissions.values());
-    let wanted =
-        |it: &&Arc<TopicPermission>| fits(request, "user", &it.user) && fits(request, "exchange", &it.exchange);
+    // The default exchange's name is empty, and the last part of a path cannot be.
+    let is_for = |name: &[u8]| fits(request, "exchange", if name.is_empty() { b"amq.default" } else { name });
+    let wanted = |it: &&Arc<TopicPermission>| fits(request, "user", &it.user) && is_for(&it.exchange);
     Ok(all.flat_map(|by_exchange| by_exchange.values()).filter(wanted).cloned().collect())
 }
 

@@ -4,12 +4,21 @@ use std::sync::Arc;
 
 use super::listing::Listing;
 use super::request::ApiRequest;
+use crate::amqp::Name;
 use crate::catalog::{Catalog, Definition, Policy};
 use crate::management::definitions::{read, write};
 use crate::management::http::error::{Reply, Result};
 use crate::management::http::fields::Fields;
 
+/// The exchanges that the policy sends messages to, and that do not exist.
+fn missing_exchanges(policy: &Policy, catalog: &Catalog) -> Vec<Name> {
+    let named = |key: &str| policy.definition.view().get(key)?.as_str().map(Name::from);
+    let names = ["dead-letter-exchange", "alternate-exchange"].into_iter().filter_map(named);
+    names.filter(|name| catalog.exchange_named(&policy.vhost, name).is_none()).collect()
+}
+
 fn write_row(policy: &Policy, catalog: &Catalog, out: &mut Fields<'_>) {
+    out.with("missing_exchanges", || missing_exchanges(policy, catalog));
     write::policy(policy, out.with("inert_keys", || policy.inert_keys(&catalog.members).collect::<Vec<_>>()));
 }
 

@@ -35,6 +35,7 @@ pub static ROUTES: &[Route] = routes! {
     Management {
         GET "whoami" => users::whoami,
         GET "overview" => overview::show,
+        GET "overview/:vhost" => overview::show,
         GET "cluster-name" => overview::cluster_name,
         GET "feature-flags" => overview::feature_flags,
         GET "version" => overview::version,
@@ -64,6 +65,7 @@ pub static ROUTES: &[Route] = routes! {
         DELETE "exchanges/:vhost/:exchange" => exchanges::delete,
         GET "exchanges/:vhost/:exchange/bindings/source" => bindings::from_exchange,
         GET "exchanges/:vhost/:exchange/bindings/destination" => bindings::to_exchange,
+        GET "exchanges/:vhost/:exchange/feeders" => exchanges::feeders,
         POST "exchanges/:vhost/:exchange/publish" => messages::publish,
         POST "exchanges/:vhost/:exchange/explain" => explain::explain,
         GET "exchanges/:vhost/:exchange/peek" => peek::exchange,

@@ -79,7 +79,7 @@ fn cluster_state(request: &ApiRequest) -> Map<String, Value> {
 fn write_row(row: &Row, cluster_state: &Map<String, Value>, out: &mut Fields<'_>) {
     write::vhost(&row.definition, out);
     out.put("tracing", false).put("cluster_state", cluster_state);
-    row.figures.counts.write_depths(out);
+    row.figures.counts.write_total_depths(out);
     row.figures.counts.write_stats(out);
 }
 

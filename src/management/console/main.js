@@ -4,24 +4,25 @@ import { ApiError, post } from "./common/api.js";
 import { h, replace } from "./common/dom.js";
 import { textField } from "./common/fields.js";
 import { form } from "./common/form.js";
-import { refreshSession } from "./common/session.js";
-import { brand, openShell } from "./shell.js";
+import { refreshSession, session } from "./common/session.js";
+import { Shell, brand } from "./shell.js";
 
 /** Set while there may be a login to resume. Without it, asking the broker would only earn a refusal. */
 const RESUMABLE = "leveret.logged-in";
 
-/** @type {(() => void) | undefined} */
-let closeShell;
+/** It outlasts a login that ends by itself, as in a restart, and with it all that the user has typed. @type {Shell | undefined} */
+let shell;
 
 async function enter() {
   await refreshSession();
   localStorage.setItem(RESUMABLE, "yes");
-  closeShell = openShell(logOut);
+  if (shell?.user !== session.user.name) shell = new Shell(logOut);
+  shell.show();
 }
 
 async function logOut() {
-  closeShell?.();
-  closeShell = undefined;
+  shell?.hide();
+  shell = undefined;
   try {
     await post(["logout"]);
     history.replaceState(null, "", "#/");
@@ -53,9 +54,8 @@ function showLogin(notice) {
 }
 
 addEventListener("login-ended", () => {
-  if (!closeShell) return;
-  closeShell();
-  closeShell = undefined;
+  if (!shell?.isShown) return;
+  shell.hide();
   showLogin("Your login has ended. Log in again to go on where you were.");
 });
 

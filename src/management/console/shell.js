@@ -4,6 +4,7 @@ import { MENU } from "./routes.js";
 import { ApiError, abandonReads } from "./common/api.js";
 import { h, patch, replace, svg } from "./common/dom.js";
 import { select } from "./common/fields.js";
+import { visible } from "./common/format.js";
 import { go, href } from "./common/links.js";
 import { Page } from "./common/page.js";
 import { button, empty, heading } from "./common/parts.js";
@@ -30,12 +31,12 @@ function viewOf(page) {
   return view(page, ...names);
 }
 
-/** @param {Page} page @param {string} vhost */
-function menu(page, vhost) {
+/** @param {string} view The path of the one on show. @param {string} vhost */
+function menu(view, vhost) {
   return Object.entries(MENU).map(([group, routes]) => [
     h("p", {}, group),
     routes.filter(isAllowed).map(({ path, title, icon }) => {
-      const attributes = { href: href([path], { vhost }), "aria-current": path === (page.segments[0] ?? "") && "page" };
+      const attributes = { href: href([path], { vhost }), "aria-current": path === view && "page" };
       return h(
         "a",
         attributes,
@@ -80,8 +81,15 @@ function warnings() {
   ];
 }
 
-class Shell {
-  #page = new Page("");
+export class Shell {
+  /** Whom it was made for. */
+  user = session.user.name;
+  /** Aborted when it is hidden. @type {AbortController | undefined} */
+  #showing;
+  /** The whole page while it is hidden, open dialogs included. @type {Element[]} */
+  #parts;
+  /** @type {Page | undefined} */
+  #page;
   /** The virtual host that the menu's links are confined to. It outlasts visits to single objects. */
   #vhost = "";
   #isLost = false;
@@ -96,17 +104,16 @@ class Shell {
     "Menu",
   );
 
-  /** @param {() => unknown} logOut @param {AbortSignal} signal Closes it. */
-  open(logOut, signal) {
+  /** @param {() => unknown} logOut */
+  constructor(logOut) {
     const account = h(
       "footer",
       {},
-      h("div", {}, h("span", { class: "name" }, session.user.name), button("Log out", logOut, "small quiet")),
+      h("div", {}, h("span", { class: "name" }, visible(this.user)), button("Log out", logOut, "small quiet")),
       themeChoice(),
     );
     const top = h("header", {}, h("a", { class: "brand", href: "#/" }, brand()), this.#toggle);
-    replace(
-      document.body,
+    this.#parts = [
       button("Skip to the content", () => this.#main.focus(), "skip"),
       h(
         "div",
@@ -115,26 +122,45 @@ class Shell {
         h("div", {}, this.#warnings, this.#main),
       ),
       h("div", { class: "toasts", role: "status" }),
-    );
+    ];
+  }
 
+  get isShown() {
+    return this.#showing !== undefined;
+  }
+
+  /** Takes over the page. */
+  show() {
+    const { signal } = (this.#showing = new AbortController());
+    replace(document.body, this.#parts);
     addEventListener("hashchange", () => this.#navigate(), { signal });
     addEventListener("broker-lost", () => this.#setLost(true), { signal });
     addEventListener("broker-reached", () => this.#setLost(false), { signal });
-    addEventListener("broker-changed", () => Promise.all([this.#page.refresh(), this.#check()]), { signal });
-    addEventListener("visibilitychange", () => document.hidden || this.#page.refresh(), { signal });
+    addEventListener("broker-changed", () => Promise.all([this.#page?.changed(), this.#check()]), { signal });
+    addEventListener("visibilitychange", () => document.hidden || this.#page?.refresh(), { signal });
     addEventListener("keydown", focusFilter, { signal });
     const timer = setInterval(() => document.hidden || this.#check(), CHECK_MILLIS);
-    signal.addEventListener("abort", () => {
-      clearInterval(timer);
-      abandonReads();
-      this.#page.leave();
-    });
-    this.#navigate();
+    signal.addEventListener("abort", () => clearInterval(timer));
+    // A dialog stops being modal when it leaves the page.
+    for (const dialog of document.querySelectorAll("dialog")) {
+      const wasOpen = dialog.open;
+      dialog.removeAttribute("open");
+      if (wasOpen) dialog.showModal();
+    }
+    if (!this.#page?.resume()) this.#navigate();
     void this.#check();
   }
 
+  hide() {
+    this.#showing?.abort();
+    this.#showing = undefined;
+    this.#parts = [...document.body.children];
+    abandonReads();
+    this.#page?.leave();
+  }
+
   #navigate() {
-    this.#page.leave();
+    this.#page?.leave();
     this.#page = new Page(location.hash);
     if (this.#page.segments.length <= 1) this.#vhost = this.#page.vhost;
     document.querySelector("dialog")?.close();
@@ -151,13 +177,13 @@ class Shell {
   }
 
   #drawMenu() {
-    patch(this.#nav, menu(this.#page, this.#vhost));
+    const view = this.#page?.segments[0] ?? "";
+    patch(this.#nav, menu(view, this.#vhost));
     const names = [...new Set([...session.vhosts, this.#vhost])].filter(Boolean);
     const choice = select([["", "All virtual hosts"], ...names], this.#vhost, {
       "aria-label": "Show virtual host",
       "data-key": JSON.stringify([this.#vhost, names]),
-      onchange: (/** @type {{ target: HTMLSelectElement }} */ { target }) =>
-        go(this.#page.segments.slice(0, 1), { vhost: target.value }),
+      onchange: (/** @type {{ target: HTMLSelectElement }} */ { target }) => go([view], { vhost: target.value }),
     });
     patch(this.#scope, choice);
   }
@@ -192,11 +218,4 @@ function focusFilter(event) {
   if (event.key !== "/" || isTyping || !(filter instanceof HTMLElement)) return;
   event.preventDefault();
   filter.focus();
-}
-
-/** Takes over the page, until the function that it returns is called. @param {() => unknown} logOut */
-export function openShell(logOut) {
-  const lifetime = new AbortController();
-  new Shell().open(logOut, lifetime.signal);
-  return () => lifetime.abort();
 }

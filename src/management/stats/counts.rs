@@ -51,6 +51,12 @@ impl MessageCounts {
         DEPTHS.iter().zip(self.0).for_each(|(name, depth)| _ = out.put_with_rate(name, depth));
     }
 
+    /// For a sum over queues. Its delayed messages are those that are neither ready nor unacknowledged.
+    pub fn write_total_depths(&self, out: &mut Fields<'_>) {
+        let [all, ready, unacked, ..] = self.0.map(|it| it.count);
+        self.write_depths(out.put("messages_delayed", all.saturating_sub(ready).saturating_sub(unacked)));
+    }
+
     pub fn write_stats(&self, out: &mut Fields<'_>) {
         out.nest("message_stats", |out| {
             STATS.iter().zip(&self.0[DEPTHS.len()..]).for_each(|((name, _), it)| _ = out.put_with_rate(name, *it))

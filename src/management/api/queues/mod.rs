@@ -3,7 +3,7 @@
 //! A queue's definition comes from the catalog, and its counts from the reactor that it lives on. In a cluster that
 //! may be on another node: its home, or the leader of a replicated queue.
 
-mod settings;
+pub(super) mod settings;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

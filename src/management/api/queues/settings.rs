@@ -27,6 +27,9 @@ pub fn write_policies(vhost: &VhostRecord, queue: &Queue, out: &mut Fields<'_>) 
         merged
     });
     out.with("dead_letter_exchange", || settings.dead_letter.as_ref().map(|it| it.exchange.clone()));
+    out.with("dead_letter_exchange_missing", || {
+        settings.dead_letter.as_ref().is_some_and(|it| !vhost.exchanges.contains_key(&it.exchange))
+    });
     out.with("dead_letter_routing_key", || settings.dead_letter.as_ref().and_then(|it| it.routing_key.clone()));
     if queue.kind == QueueType::Quorum {
         out.with("delivery_limit", || settings.delivery_limit.map_or(json!("unlimited"), Value::from));

@@ -1,14 +1,15 @@
 // Adding, listing and removing bindings.
 
-import { post, remove, suggestions } from "../common/api.js";
+import { firstPage, named, post, remove, suggestions } from "../common/api.js";
 import { choiceField, fieldRow, nameField, tableField, textField } from "../common/fields.js";
-import { confirm, openForm } from "../common/form.js";
+import { confirm, openForm, recounted } from "../common/form.js";
+import { quoted, visible } from "../common/format.js";
 import { exchangeLink, queueLink } from "../common/links.js";
 import { badge, button, code, entries, muted } from "../common/parts.js";
 import { table } from "../common/table.js";
 import { exchangeField } from "./declare.js";
 
-/** @import { Binding } from "../common/types.js" */
+/** @import { Binding, Exchange } from "../common/types.js" */
 
 /** @param {string} vhost @param {Partial<Binding>} [given] */
 export function bind(vhost, { source: from, destination: to, destination_type: kind = "queue" } = {}) {
@@ -23,16 +24,24 @@ export function bind(vhost, { source: from, destination: to, destination_type: k
     submit: "Bind",
     async run() {
       const path = ["bindings", vhost, "e", source.read(), type.read()[0], destination.read()];
+      const total = async () => (await firstPage(path, 1)).total_count;
+      const before = await total();
       await post(path, { routing_key: key.read(), arguments: args.read() });
-      return `Bound ${destination.read()} to ${source.read()}`;
+      if ((await total()) === before) return "That binding already exists, so nothing was changed.";
+      return `Bound ${quoted(destination.read())} to ${quoted(source.read())}`;
     },
   });
 }
 
 /** @param {Binding} binding */
 function unbind({ vhost, source, destination, destination_type: type, routing_key: key, properties_key: id }) {
-  const consequence = `Messages will no longer go this way with the key “${key}”.`;
-  confirm("Remove", "binding", `${source} → ${destination}`, consequence, async () => {
+  const describe = (/** @type {Exchange[] | undefined} */ found) =>
+    `Messages will no longer go this way${key && ` with the key ${quoted(key)}`}.` +
+    (found?.[0]?.auto_delete ? ` ${quoted(source)} is auto-delete, so it is deleted with its last binding.` : "");
+  /** @type {() => Promise<Exchange[]>} */
+  const load = () => named(["exchanges", vhost], [source]);
+  const consequence = recounted(load, describe);
+  confirm("Remove", "binding", `${visible(source)} → ${visible(destination)}`, consequence, async () => {
     await remove(["bindings", vhost, "e", source, type[0], destination, id]);
     return "Removed the binding";
   });

@@ -4,16 +4,20 @@ import { put, suggestions } from "../common/api.js";
 import {
   checkField,
   choiceField,
+  combined,
   fieldRow,
   filledIn,
   folded,
   nameField,
+  newNameField,
   numberField,
   tableField,
   textField,
 } from "../common/fields.js";
 import { openForm } from "../common/form.js";
+import { quoted } from "../common/format.js";
 import { session } from "../common/session.js";
+import { fallbackField, withWarnings } from "./fallback.js";
 
 export const QUEUE_TYPES = ["classic", "quorum", "stream"];
 
@@ -24,10 +28,14 @@ export const vhostField = (value) => choiceField("Virtual host", session.vhosts,
 export const exchangeField = (label, vhost, options) =>
   nameField(label, (typed) => suggestions(["exchanges", vhost()], typed), options);
 
+/** @param {string} noun @param {string} name @param {boolean} isNew */
+const outcome = (noun, name, isNew) =>
+  isNew ? `Declared the ${noun} ${quoted(name)}` : `The ${noun} ${quoted(name)} already exists, so nothing was changed`;
+
 /** @param {string} home The virtual host to offer first. @param {(name: string) => unknown} [declared] */
 export function declareQueue(home, declared) {
   const vhost = vhostField(home);
-  const name = textField("Name", { required: true, autofocus: true });
+  const name = newNameField("Name", { autofocus: true });
   const type = choiceField("Type", [["", "The vhost's default"], ...QUEUE_TYPES]);
   const durable = checkField("Durable", { checked: true, hint: "It survives a restart." });
   const autoDelete = checkField("Auto-delete", { hint: "It goes when its last consumer does." });
@@ -40,9 +48,9 @@ export function declareQueue(home, declared) {
     "x-overflow": choiceField("When full", [["", "drop-head"], "reject-publish", "reject-publish-dlx"]),
   };
   const failures = {
-    "x-dead-letter-exchange": exchangeField("Dead-letter exchange", vhost.read),
+    "x-dead-letter-exchange": fallbackField("dead-letter", vhost),
     "x-dead-letter-routing-key": textField("Dead-letter routing key"),
-    "x-delivery-limit": numberField("Delivery limit"),
+    "x-delivery-limit": numberField("Delivery limit", { min: -1, hint: "-1 means none." }),
     "x-delayed-retry-type": choiceField("Delay retries of", [["", "none"], "all", "returned", "failed"]),
     "x-delayed-retry-min": numberField("First delay (ms)"),
     "x-delayed-retry-max": numberField("Longest delay (ms)"),
@@ -69,11 +77,11 @@ export function declareQueue(home, declared) {
       const queue = {
         durable: durable.read(),
         auto_delete: autoDelete.read(),
-        arguments: { ...others.read(), ...named },
+        arguments: combined(others.read(), named),
       };
-      await put(["queues", vhost.read(), name.read()], queue);
+      const isNew = await put(["queues", vhost.read(), name.read()], queue);
       declared?.(name.read());
-      return `Declared the queue ${name.read()}`;
+      return withWarnings(outcome("queue", name.read(), isNew), vhost.read(), queue.arguments);
     },
   });
 }
@@ -92,16 +100,14 @@ const ROUTING_TYPES = [
 /** @param {string} home The virtual host to offer first. @param {(name: string) => unknown} [declared] */
 export function declareExchange(home, declared) {
   const vhost = vhostField(home);
-  const name = textField("Name", { required: true, autofocus: true });
+  const name = newNameField("Name", { autofocus: true });
   const hint = "Direct compares keys, topic matches patterns, and fanout sends to all.";
   const type = choiceField("Type", ROUTING_TYPES, { hint });
   const durable = checkField("Durable", { checked: true, hint: "It survives a restart." });
   const autoDelete = checkField("Auto-delete", { hint: "It goes when its last binding does." });
   const internal = checkField("Internal", { hint: "Only other exchanges send to it." });
   const delayed = checkField("Delayed", { hint: "It holds each message for its x-delay header." });
-  const alternate = exchangeField("Alternate exchange", vhost.read, {
-    hint: "Takes the messages that match no binding.",
-  });
+  const alternate = fallbackField("alternate", vhost);
   const others = tableField("Other arguments", "argument");
   openForm("Add an exchange", {
     fields: [name, fieldRow(vhost, type, durable, autoDelete, internal, delayed), alternate, others],
@@ -111,15 +117,16 @@ export function declareExchange(home, declared) {
         ...filledIn({ "alternate-exchange": alternate }),
         ...(delayed.read() && { "x-delayed-type": type.read() }),
       };
-      await put(["exchanges", vhost.read(), name.read()], {
+      const args = combined(others.read(), named);
+      const isNew = await put(["exchanges", vhost.read(), name.read()], {
         type: delayed.read() ? "x-delayed-message" : type.read(),
         durable: durable.read(),
         auto_delete: autoDelete.read(),
         internal: internal.read(),
-        arguments: { ...others.read(), ...named },
+        arguments: args,
       });
       declared?.(name.read());
-      return `Declared the exchange ${name.read()}`;
+      return withWarnings(outcome("exchange", name.read(), isNew), vhost.read(), args);
     },
   });
 }

@@ -1,11 +1,13 @@
 // The permissions of one user, or in one virtual host.
 
-import { put, remove, suggestions } from "../common/api.js";
+import { get, put, remove, suggestions } from "../common/api.js";
+import { unlessDeleted } from "../common/edit.js";
 import { fieldRow, nameField, textField } from "../common/fields.js";
 import { confirm, openForm } from "../common/form.js";
-import { userLink, vhostLink } from "../common/links.js";
+import { quoted, visible } from "../common/format.js";
+import { exchangeSegment, userLink, vhostLink } from "../common/links.js";
 import { shortList } from "../common/list.js";
-import { button, card, code, empty, muted, note } from "../common/parts.js";
+import { button, card, caution, code, empty, muted, note } from "../common/parts.js";
 import { table } from "../common/table.js";
 import { exchangeField, vhostField } from "./declare.js";
 
@@ -13,62 +15,115 @@ import { exchangeField, vhostField } from "./declare.js";
 /** @import { Column } from "../common/table.js" */
 /** @import { Permission, TopicPermission } from "../common/types.js" */
 
-/** @param {{ user?: string, vhost?: string }} given */
-function grantee(given) {
+/** Whose permission it is. Only a topic permission has an exchange. @typedef {{ user: string, vhost: string, exchange?: string }} Holder */
+/** @typedef {{ list: string, noun: string, patterns: Record<string, [label: string, hint: string]>, cleared: string }} Kind */
+
+/** @type {Kind} */
+const ORDINARY = {
+  list: "permissions",
+  noun: "permissions",
+  patterns: {
+    configure: ["Configure", "A regular expression for the names that the user may declare and delete."],
+    write: ["Write", "The exchanges that they may publish to."],
+    read: ["Read", "The queues that they may consume from."],
+  },
+  cleared: "The user loses all access to this virtual host.",
+};
+/** @type {Kind} */
+const TOPIC = {
+  list: "topic-permissions",
+  noun: "topic permissions",
+  patterns: {
+    write: ["Write", "A regular expression for the keys that the user may publish with."],
+    read: ["Read", "The keys that they may bind with."],
+  },
+  cleared: "The user may then use every routing key with this exchange. Their other topic permissions stay.",
+};
+
+/** @param {Holder} holder */
+const describe = ({ user, vhost, exchange }) =>
+  `${visible(user)} in ${visible(vhost)}${exchange === undefined ? "" : `, for ${visible(exchange)}`}`;
+
+/** @param {Kind} kind @param {Holder} holder */
+async function grantOf(kind, { user, vhost, exchange }) {
+  /** @type {Record<string, string>[]} */
+  const rows = user ? await get(["vhosts", vhost, kind.list], { name: user }) : [];
+  return rows.find((row) => row.user === user && row.exchange === exchange);
+}
+
+/** The patterns start as those of the grant. Only those that the user has typed in are saved over it. @param {Kind} kind */
+function patternFields(kind) {
+  const fields = Object.entries(kind.patterns).map(([key, [label, hint]]) => {
+    const field = { key, isEdited: false, ...textField(label, { value: ".*", hint }) };
+    field.input.addEventListener("input", () => (field.isEdited = true));
+    return field;
+  });
+  return {
+    fields,
+    /** @param {Record<string, string> | undefined} grant */
+    show(grant) {
+      for (const { key, input, isEdited } of fields) if (!isEdited) input.value = grant?.[key] ?? ".*";
+    },
+    /** @param {Holder} holder @param {Record<string, string> | undefined} grant */
+    async save(holder, grant) {
+      const values = fields.map(({ key, read, isEdited }) => [key, grant && !isEdited ? grant[key] : read()]);
+      await put([kind.list, holder.vhost, holder.user], { exchange: holder.exchange, ...Object.fromEntries(values) });
+      return `Set the ${kind.noun} of ${quoted(holder.user)}`;
+    },
+  };
+}
+
+/** @param {Kind} kind @param {Holder} holder */
+async function editPermission(kind, holder) {
+  const latest = async () => unlessDeleted(await grantOf(kind, holder), describe(holder));
+  const patterns = patternFields(kind);
+  patterns.show(await latest());
+  openForm(`Edit the ${kind.noun} of ${describe(holder)}`, {
+    fields: patterns.fields,
+    submit: "Save",
+    run: async () => patterns.save(holder, await latest()),
+  });
+}
+
+/** @param {Kind} kind @param {Partial<Holder>} given */
+async function setPermission(kind, given) {
   const user = nameField("User", (typed) => suggestions(["users"], typed), { required: true, value: given.user });
-  return { user, vhost: vhostField(given.vhost ?? "") };
-}
-
-/** @param {Partial<Permission>} given */
-function setPermission(given) {
-  const { user, vhost } = grantee(given);
-  const configure = textField("Configure", {
-    value: given.configure ?? ".*",
-    hint: "A regular expression for the names that the user may declare and delete.",
-  });
-  const write = textField("Write", { value: given.write ?? ".*", hint: "The exchanges that they may publish to." });
-  const read = textField("Read", { value: given.read ?? ".*", hint: "The queues that they may consume from." });
-  openForm("Set permissions", {
-    fields: [fieldRow(user, vhost), configure, write, read],
+  const vhost = vhostField(given.vhost ?? "");
+  const exchange = kind === TOPIC ? exchangeField("Topic exchange", vhost.read, { required: true }) : undefined;
+  const [patterns, notice] = [patternFields(kind), caution()];
+  const holder = () => ({ user: user.read(), vhost: vhost.read(), exchange: exchange?.read() });
+  /** The holder whose grant the form shows, if it shows one. */
+  let shown = "";
+  const showGrant = async () => {
+    const wanted = describe(holder());
+    // Saving looks again, and reports what is wrong.
+    const grant = await grantOf(kind, holder()).catch(() => undefined);
+    if (wanted !== describe(holder())) return;
+    patterns.show(grant);
+    shown = grant ? wanted : "";
+    notice.textContent = grant ? `The user has ${kind.noun} here already. Saving changes those that you edit.` : "";
+  };
+  for (const field of [user, vhost, exchange]) field?.input.addEventListener("input", showGrant);
+  await showGrant();
+  openForm(`Set ${kind.noun}`, {
+    fields: [fieldRow(user, vhost), exchange ?? false, { node: notice }, ...patterns.fields],
     submit: "Save",
     async run() {
-      await put(["permissions", vhost.read(), user.read()], {
-        configure: configure.read(),
-        write: write.read(),
-        read: read.read(),
-      });
-      return `Set the permissions of ${user.read()}`;
+      const chosen = holder();
+      const grant = await grantOf(kind, chosen);
+      if (shown === describe(chosen)) unlessDeleted(grant, shown);
+      // The patterns may still be those of the holder who was chosen before.
+      patterns.show(grant);
+      return patterns.save(chosen, grant);
     },
   });
 }
 
-/** @param {Partial<TopicPermission>} given */
-function setTopicPermission(given) {
-  const { user, vhost } = grantee(given);
-  const exchange = exchangeField("Topic exchange", vhost.read, { required: true, value: given.exchange });
-  const write = textField("Write", {
-    value: given.write ?? ".*",
-    hint: "A regular expression for the keys that the user may publish with.",
-  });
-  const read = textField("Read", { value: given.read ?? ".*", hint: "The keys that they may bind with." });
-  openForm("Set topic permissions", {
-    fields: [fieldRow(user, vhost), exchange, write, read],
-    submit: "Save",
-    async run() {
-      await put(["topic-permissions", vhost.read(), user.read()], {
-        exchange: exchange.read(),
-        write: write.read(),
-        read: read.read(),
-      });
-      return `Set the topic permissions of ${user.read()}`;
-    },
-  });
-}
-
-/** @param {string} list @param {{ user: string, vhost: string }} permission @param {string} consequence */
-function clear(list, { user, vhost }, consequence) {
-  confirm("Clear", "permission", `${user} in ${vhost}`, consequence, async () => {
-    await remove([list, vhost, user]);
+/** @param {Kind} kind @param {Holder} holder */
+function clear(kind, holder) {
+  const { vhost, user, exchange } = holder;
+  confirm("Clear", "permission", describe(holder), kind.cleared, async () => {
+    await remove([kind.list, vhost, user, ...(exchange === undefined ? [] : [exchangeSegment(exchange)])]);
     return "Cleared the permission";
   });
 }
@@ -76,25 +131,15 @@ function clear(list, { user, vhost }, consequence) {
 /** @param {string} pattern */
 const patternCell = (pattern) => (pattern ? code(pattern) : muted("nothing"));
 
-/** @param {Permission} row */
-const controls = (row) => [
-  button("Edit", () => setPermission(row), "small quiet"),
-  button("Clear", () => clear("permissions", row, "The user loses all access to this virtual host."), "small quiet"),
-];
-/** @param {TopicPermission} row */
-const topicControls = (row) => [
-  button("Edit", () => setTopicPermission(row), "small quiet"),
-  button(
-    "Clear",
-    () =>
-      clear(
-        "topic-permissions",
-        row,
-        "This lifts all the user's topic permissions in this virtual host, for every exchange.",
-      ),
-    "small quiet",
-  ),
-];
+/** @param {Kind} kind @returns {Column<Holder>} */
+const controls = (kind) => ({
+  title: "Actions",
+  control: true,
+  cell: (row) => [
+    button("Edit", () => editPermission(kind, row), "small quiet"),
+    button("Clear", () => clear(kind, row), "small quiet"),
+  ],
+});
 
 /** @param {Page} page @param {"users" | "vhosts"} list @param {string} name */
 export async function permissionCards(page, list, name) {
@@ -113,37 +158,27 @@ export async function permissionCards(page, list, name) {
   const [permissions, topics] = await Promise.all([
     shortList(page, "permissions", [list, name, "permissions"], (/** @type {Permission[]} */ rows) =>
       table(
-        [
-          other,
-          { title: "Configure", cell: (row) => patternCell(row.configure) },
-          ...patterns,
-          { title: "Actions", control: true, cell: controls },
-        ],
+        [other, { title: "Configure", cell: (row) => patternCell(row.configure) }, ...patterns, controls(ORDINARY)],
         rows,
+        { stacked: true },
       ),
     ),
     shortList(page, "topics", [list, name, "topic-permissions"], (/** @type {TopicPermission[]} */ rows) =>
-      table(
-        [
-          other,
-          { title: "Exchange", cell: (row) => row.exchange },
-          ...patterns,
-          { title: "Actions", control: true, cell: topicControls },
-        ],
-        rows,
-      ),
+      table([other, { title: "Exchange", cell: (row) => row.exchange }, ...patterns, controls(TOPIC)], rows, {
+        stacked: true,
+      }),
     ),
   ]);
   return [
     card(
       "Permissions",
       permissions || empty("No permissions", "A user can connect to a virtual host only with permissions in it."),
-      button("Set permissions", () => setPermission(given), "small"),
+      button("Set permissions", () => setPermission(ORDINARY, given), "small"),
     ),
     card(
       "Topic permissions",
       topics || note("None, so every routing key is allowed."),
-      button("Set topic permissions", () => setTopicPermission(given), "small"),
+      button("Set topic permissions", () => setPermission(TOPIC, given), "small"),
     ),
   ];
 }

@@ -99,6 +99,7 @@ export function repair(vhost, queue) {
     fields: [action, matches, { node: place }, { node: progress }, { node: results }],
     submit: "Start",
     repeats: true,
+    stoppable: true,
     run,
   });
 }

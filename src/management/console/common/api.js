@@ -1,5 +1,6 @@
 // The client of the HTTP API. It tells the page when the broker goes out of reach, and when the login has ended.
 
+import { parseExactly } from "./json.js";
 import { queryString } from "./links.js";
 
 /** @import { Query } from "./links.js" */
@@ -7,6 +8,8 @@ import { queryString } from "./links.js";
 
 /** A broker that has hung or been cut off never refuses, so reads give up. */
 const READ_TIMEOUT_MILLIS = 15_000;
+/** Names travel in the address, and proxies refuse a long one. */
+const NAMES_PER_REQUEST = 20;
 
 let reading = new AbortController();
 
@@ -43,7 +46,7 @@ function encodeSegment(segment) {
  * @param {string} method @param {string[]} path
  * @param {{ query?: Query, body?: string, headers?: Record<string, string> }} [parts]
  */
-export async function request(method, path, { query = {}, body, headers } = {}) {
+async function send(method, path, { query = {}, body, headers } = {}) {
   const url = `api/${path.map(encodeSegment).join("/")}${queryString(query)}`;
   const sent = new Request(url, {
     method,
@@ -56,13 +59,17 @@ export async function request(method, path, { query = {}, body, headers } = {}) 
     .then(async (response) => /** @type {const} */ ([response.status, await response.text()]))
     .catch(() => /** @type {const} */ ([0, ""]));
   const error = status < 200 || status > 299 ? new ApiError(status, refusal(status, text)) : undefined;
+  if (error?.isOutage && method !== "GET") error.message += " The request may have taken effect all the same.";
   dispatchEvent(new Event(error?.isOutage ? "broker-lost" : "broker-reached"));
   if (status === 401 && path[0] === "whoami") dispatchEvent(new Event("login-ended"));
   // A missing right and an ended login look alike, and only the second is refused here too.
   else if (status === 401 && path[0] !== "login") await get(["whoami"]);
   if (error) throw error;
-  return text;
+  return { status, text };
 }
+
+/** @param {Parameters<typeof send>} parts */
+export const request = async (...parts) => (await send(...parts)).text;
 
 /** @param {number} status @param {string} text */
 function refusal(status, text) {
@@ -75,7 +82,7 @@ function refusal(status, text) {
 }
 
 /** @param {string} text */
-const parse = (text) => (text ? JSON.parse(text) : undefined);
+const parse = (text) => (text ? parseExactly(text) : undefined);
 
 /** @template T @param {string[]} path @param {Query} [query] @returns {Promise<T>} */
 export const get = async (path, query) => parse(await request("GET", path, { query }));
@@ -83,8 +90,8 @@ export const get = async (path, query) => parse(await request("GET", path, { que
 /** @template T @param {string[]} path @param {unknown} [body] @returns {Promise<T>} */
 export const post = async (path, body) => parse(await request("POST", path, { body: JSON.stringify(body) }));
 
-/** @param {string[]} path @param {unknown} body */
-export const put = (path, body) => request("PUT", path, { body: JSON.stringify(body) });
+/** @param {string[]} path @param {unknown} body @returns {Promise<boolean>} Whether it made something new. */
+export const put = async (path, body) => (await send("PUT", path, { body: JSON.stringify(body) })).status === 201;
 
 /** @param {string[]} path */
 export const remove = (path) => request("DELETE", path);
@@ -102,16 +109,27 @@ export async function suggestions(path, typed) {
   return items.map(({ name }) => name).filter(Boolean);
 }
 
-/** The rows of a list that have exactly these names. @template {{ name: string }} Row @param {string[]} path @param {string[]} names */
+/**
+ * The rows of a list that have exactly these names.
+ * @template {{ name: string }} Row
+ * @param {string[]} path @param {string[]} names @returns {Promise<Row[]>}
+ */
 export async function named(path, names) {
-  if (names.length === 0) return [];
   const patterns = [...new Set(names)].map((name) => name.replaceAll(/[\\.+*?()|[\]{}^$]/g, "\\$&"));
-  /** @type {Row[]} */
-  const rows = await get(path, { name: `^(${patterns.join("|")})$`, use_regex: true });
-  return rows.filter(({ name }) => names.includes(name));
+  const groups = Map.groupBy(patterns, (_, index) => Math.floor(index / NAMES_PER_REQUEST)).values();
+  /** @type {Row[][]} */
+  const answers = await Promise.all(
+    [...groups].map((group) => get(path, { name: `^(${group.join("|")})$`, use_regex: true })),
+  );
+  // The filter ignores case, so it may find more, and one row for two groups.
+  const rows = new Map(answers.flat().map((row) => [row.name, row]));
+  return [...rows.values()].filter(({ name }) => names.includes(name));
 }
+
+/** @param {string[]} path A list's. @param {string} name */
+export const exists = async (path, name) => (await named(path, [name])).length > 0;
 
 /** The API adds and replaces with the same request, and adding must not replace. @param {string[]} path @param {string} name */
 export async function refuseIfTaken(path, name) {
-  if ((await named(path, [name])).length > 0) throw new Error(`The name “${name}” is taken.`);
+  if (await exists(path, name)) throw new Error(`The name “${name}” is taken.`);
 }

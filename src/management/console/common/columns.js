@@ -1,17 +1,17 @@
 // Columns that several tables have.
 
-import { count, rate } from "./format.js";
+import { count, literal, rate, visible } from "./format.js";
 import { badge, badges, muted } from "./parts.js";
 import { session, spansVhosts } from "./session.js";
 import { rateOf } from "./types.js";
 
 /** @import { Page } from "./page.js" */
 /** @import { Column } from "./table.js" */
-/** @import { Declared, MessageStats } from "./types.js" */
+/** @import { Declared, Exchange, MessageStats, Queue } from "./types.js" */
 
 /** @param {Page} page @returns {Column<{ vhost: string }> | false} */
 export const vhostColumn = (page) =>
-  spansVhosts(page) && { title: "Vhost", sort: "vhost", minor: true, cell: (row) => muted(row.vhost) };
+  spansVhosts(page) && { title: "Vhost", sort: "vhost", minor: true, cell: (row) => muted(visible(row.vhost)) };
 
 /** @param {string[]} online @param {string[]} members */
 const onlineBadge = (online, members) =>
@@ -64,7 +64,7 @@ const ARGUMENT_BADGES = {
   "alternate-exchange": "alternate",
 };
 
-/** @param {Declared & { exclusive?: boolean, internal?: boolean }} object */
+/** @param {Declared & Partial<Exchange & Queue>} object */
 export function features(object) {
   const known = Object.entries(ARGUMENT_BADGES).filter(([name]) => name in object.arguments);
   return badges(
@@ -72,7 +72,9 @@ export function features(object) {
     object.auto_delete && badge("auto-delete"),
     object.exclusive && badge("exclusive"),
     object.internal && badge("internal"),
-    known.map(([name, text]) => badge(text, "plain", `${name}: ${object.arguments[name]}`)),
+    known.map(([name, text]) => badge(text, "plain", `${name}: ${literal(object.arguments[name])}`)),
+    object.dead_letter_exchange_missing && badge("DLX missing", "warn"),
+    object.alternate_exchange_missing && badge("alternate missing", "warn"),
     object.policy && badge(object.policy, "accent", "Policy"),
   );
 }

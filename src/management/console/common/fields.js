@@ -1,9 +1,12 @@
 // Labelled controls, each with a way to read what it holds.
 
 import { h } from "./dom.js";
-import { button } from "./parts.js";
+import { visible } from "./format.js";
+import { isNumber, isWhole, parseTyped } from "./json.js";
+import { button, caution } from "./parts.js";
 
 /** @import { Attributes } from "./dom.js" */
+/** @import { LongNumber } from "./json.js" */
 /** @import { Table } from "./types.js" */
 
 /** @template T @typedef {{ node: HTMLElement, read: () => T }} Field */
@@ -28,10 +31,32 @@ export function textField(label, { hint, ...attributes } = {}) {
   return { node: labelled(label, input, hint), input, read: () => input.value };
 }
 
-/** @param {string} label @param {Options} [options] @returns {Field<number | undefined>} */
-export function numberField(label, options) {
-  const { node, input } = textField(label, { type: "number", ...options });
-  return { node, read: () => (input.value === "" ? undefined : input.valueAsNumber) };
+/** The name of something new. @param {string} label @param {Options} [options] */
+export function newNameField(label, options) {
+  const [field, warning] = [textField(label, { required: true, ...options }), caution()];
+  field.input.addEventListener("input", () => {
+    const name = field.read();
+    warning.textContent = name === name.trim() ? "" : `The space at its end or start is part of it: ${visible(name)}`;
+  });
+  field.node.append(warning);
+  return field;
+}
+
+/**
+ * A whole number, by default not below zero. A browser's own number field would quietly make 30 of “30s”.
+ * @param {string} label @param {Options & { min?: number }} [options] @returns {Field<number | LongNumber | undefined>}
+ */
+export function numberField(label, { min = 0, ...options } = {}) {
+  // A phone's keypad for digits has no minus.
+  const { node, input } = textField(label, { inputmode: min >= 0 && "numeric", ...options });
+  const read = () => {
+    const text = input.value.trim();
+    if (text === "" && !input.required) return undefined;
+    if (!isWhole(text)) throw new Error(`${label} must be a whole number, in digits only, and “${text}” is not.`);
+    if (Number(text) < min) throw new Error(`${label} cannot be ${min === 0 ? "negative" : `below ${min}`}.`);
+    return parseTyped(String(BigInt(text)));
+  };
+  return { node, read };
 }
 
 /**
@@ -63,7 +88,7 @@ export function areaField(label, { hint, ...attributes } = {}) {
 
 /** @param {Choices} choices @param {unknown} chosen @param {Attributes} [attributes] */
 export function select(choices, chosen, attributes) {
-  const pairs = choices.map((choice) => (typeof choice === "string" ? [choice, choice] : choice));
+  const pairs = choices.map((choice) => (typeof choice === "string" ? [choice, visible(choice)] : choice));
   return h(
     "select",
     attributes,
@@ -77,24 +102,41 @@ export function choiceField(label, choices, { hint, value, ...attributes } = {})
   return { node: labelled(label, input, hint), input, read: () => input.value };
 }
 
-/** @param {string} label @param {Options} [options] @returns {Field<boolean>} */
+/** @param {string} label @param {Options} [options] */
 export function checkField(label, { hint, ...attributes } = {}) {
   const help = hint && h("small", { id: newId() }, hint);
   const input = h("input", { type: "checkbox", "aria-describedby": help && help.id, ...attributes });
   return {
     node: h("div", { class: "field tick" }, h("label", { class: "check" }, input, label), help),
+    input,
     read: () => input.checked,
   };
 }
+
+/** An input would drop a string's line breaks, which JSON can spell. @param {unknown} value */
+function typeOf(value) {
+  if (isNumber(value)) return "number";
+  return typeof value === "object" || (typeof value === "string" && /[\r\n]/.test(value)) ? "JSON" : typeof value;
+}
+
+/** One table of the pairs. Of two with the same name, one would be lost. @param {[string, unknown][]} pairs @returns {Table} */
+function tableOf(pairs) {
+  const twice = pairs.find(([name], index) => pairs.findIndex(([other]) => other === name) < index);
+  if (twice) throw new Error(`“${twice[0]}” is given twice.`);
+  return Object.fromEntries(pairs);
+}
+
+/** @param {Table[]} tables */
+export const combined = (...tables) => tableOf(tables.flatMap((table) => Object.entries(table)));
 
 /** @param {string} name @param {string} text @param {string} type */
 function parseValue(name, text, type) {
   if (type === "string") return text;
   try {
-    const value = JSON.parse(text);
-    if (type === "JSON" || typeof value === type) return value;
-  } catch {
-    // Reported below, with the name.
+    const value = parseTyped(text);
+    if (type === "JSON" || typeOf(value) === type) return value;
+  } catch (error) {
+    if (error instanceof RangeError) throw error;
   }
   throw new Error(`The value of “${name}” is not ${type === "JSON" ? "JSON" : `a ${type}`}.`);
 }
@@ -110,10 +152,10 @@ export function tableField(label, noun, initial = {}) {
 
   /** @param {string} name @param {unknown} value */
   const addRow = (name, value) => {
-    const text = typeof value === "string" ? value : JSON.stringify(value);
+    const kind = typeOf(value);
+    const text = kind === "string" ? value : JSON.stringify(value);
     const key = h("input", { ...VERBATIM, "aria-label": `Name of ${noun}`, placeholder: "name", value: name });
     const content = h("input", { ...VERBATIM, "aria-label": `Value of ${noun}`, placeholder: "value", value: text });
-    const kind = typeof value === "object" ? "JSON" : typeof value;
     const type = select(["string", "number", "boolean", "JSON"], kind, { "aria-label": `Type of ${noun}` });
     /** @returns {[string, unknown]} */
     const read = () => {
@@ -137,7 +179,7 @@ export function tableField(label, noun, initial = {}) {
   for (const [name, value] of Object.entries(initial)) addRow(name, value);
   return {
     node: h("fieldset", { class: "field" }, h("legend", {}, label), rows, adder),
-    read: () => Object.fromEntries([...readers].map((read) => read()).filter(([name]) => name)),
+    read: () => tableOf([...readers].map((read) => read()).filter(([name]) => name)),
   };
 }
 
@@ -160,8 +202,16 @@ export function folded(title, fields, open = false) {
   return { node: h("details", { open }, h("summary", {}, title), body) };
 }
 
-/** The values of the fields that were filled in. @param {Record<string, Field<unknown>>} fields @returns {Table} */
+/**
+ * The values of the fields that were filled in.
+ * @param {Record<string, Field<unknown> & { mayBeEmpty?: boolean }>} fields Where an empty string means something, the
+ *   field says so, and reads `undefined` for nothing.
+ * @returns {Table}
+ */
 export function filledIn(fields) {
-  const values = Object.entries(fields).map(([name, field]) => [name, field.read()]);
-  return Object.fromEntries(values.filter(([, value]) => value || value === 0));
+  const values = Object.entries(fields).flatMap(([name, { read, mayBeEmpty }]) => {
+    const value = read();
+    return value || value === 0 || (value === "" && mayBeEmpty) ? [[name, value]] : [];
+  });
+  return Object.fromEntries(values);
 }

@@ -1,5 +1,7 @@
 // Numbers and times, as people read them.
 
+import { LongNumber, isNumber } from "./json.js";
+
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -11,7 +13,7 @@ export const NONE = "–";
 /** @typedef {number | null | undefined} Figure */
 
 /** @param {(value: number) => string} format @returns {(value: Figure) => string} */
-const orNone = (format) => (value) => (typeof value === "number" ? format(value) : NONE);
+const orNone = (format) => (value) => (isNumber(value) ? format(Number(value)) : NONE);
 
 /** @param {[size: number, name: string][]} units Smallest first. */
 const inUnits = (units) =>
@@ -20,7 +22,9 @@ const inUnits = (units) =>
     return value === 0 ? "0" : `${short.format(value / size)} ${name}`;
   });
 
-export const count = orNone(whole.format);
+/** @param {Figure | LongNumber} value */
+export const count = (value) =>
+  value instanceof LongNumber ? whole.format(BigInt(String(value))) : orNone(whole.format)(value);
 export const brief = orNone(compact.format);
 export const rate = orNone((value) => `${(value < 100 ? tenths : whole).format(value)}/s`);
 export const percent = orNone((share) => `${(share < 0.1 ? tenths : whole).format(share * 100)}%`);
@@ -43,8 +47,14 @@ export const moment = orNone((time) => `${new Date(time).toLocaleDateString("sv"
 /** @param {number} number @param {string} noun */
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+/** A name with a mark for each space that would not be seen: at an end, or beside another. @param {string} name */
+export const visible = (name) => name.replaceAll(/^\s+|\s+$|\s{2,}/g, (spaces) => "␣".repeat(spaces.length));
+
+/** A name within a sentence. @param {string} name */
+export const quoted = (name) => `“${visible(name)}”`;
+
 /** A header's or an argument's value. @param {unknown} value */
-export const literal = (value) => (typeof value === "string" && value !== "" ? value : JSON.stringify(value));
+export const literal = (value) => (typeof value === "string" && value !== "" ? visible(value) : JSON.stringify(value));
 
 /** @param {string} name */
-export const exchangeName = (name) => name || "(default)";
+export const exchangeName = (name) => visible(name) || "(default)";

@@ -1,7 +1,7 @@
 // The address of every view. Those of objects are the same as in RabbitMQ's console, so bookmarks keep working.
 
 import { h } from "./dom.js";
-import { exchangeName } from "./format.js";
+import { exchangeName, visible } from "./format.js";
 
 /** @typedef {Record<string, string | number | boolean | null | undefined>} Query */
 
@@ -23,7 +23,7 @@ export function go(segments, query) {
 export const exchangeSegment = (name) => name || "amq.default";
 
 /** @param {string[]} segments @param {string} text */
-const link = (segments, text) => h("a", { class: "name", href: href(segments) }, text);
+const link = (segments, text) => h("a", { class: "name", href: href(segments) }, visible(text));
 
 /** @param {string} vhost @param {string} name */
 export const queueLink = (vhost, name) => link(["queues", vhost, name], name);
@@ -40,4 +40,5 @@ export const userLink = (name) => link(["users", name], name);
 /** @param {string} name */
 export const vhostLink = (name) => link(["vhosts", name], name);
 /** @param {string} vhost @param {string} name */
-export const policyLink = (vhost, name) => h("a", { class: "name", href: href(["policies"], { vhost }) }, name);
+export const policyLink = (vhost, name) =>
+  h("a", { class: "name", href: href(["policies"], { vhost }) }, visible(name));

@@ -17,6 +17,8 @@ export class Page {
   #hash;
   /** @type {(() => Promise<void>)[]} */
   #regions = [];
+  /** @type {(() => unknown)[]} */
+  #followers = [];
 
   /** @param {string} hash */
   constructor(hash) {
@@ -46,8 +48,24 @@ export class Page {
     await Promise.all(this.#regions.map((update) => update()));
   }
 
+  /** For what holds still while time passes, but must follow the user's own actions. @param {() => unknown} follower */
+  whenChanged(follower) {
+    this.#followers.push(follower);
+  }
+
+  async changed() {
+    await Promise.all([this.refresh(), ...this.#followers.map((follower) => follower())]);
+  }
+
   leave() {
     this.#left = true;
+  }
+
+  /** Goes on after `leave`, unless the address has changed meanwhile. Says whether it did. */
+  resume() {
+    this.#left = location.hash !== this.#hash;
+    void this.refresh();
+    return !this.#left;
   }
 
   /**
@@ -59,13 +77,16 @@ export class Page {
     let latest = 0;
     let timer = 0;
 
-    const fetchContent = async () => {
+    /** @param {number} turn */
+    const fetchContent = async (turn) => {
       try {
-        return draw(await load());
+        const data = await load();
+        return turn === latest ? draw(data) : undefined;
       } catch (error) {
         if (!(error instanceof ApiError)) reportError(error);
         // The shell says that the broker is out of reach, and the last figures stay.
-        else if (error.isOutage) return undefined;
+        // So they do when the login ends, with whatever was typed among them.
+        else if (error.isOutage || this.#left) return undefined;
         return failure(error);
       }
     };
@@ -76,7 +97,7 @@ export class Page {
       if (this.#left) return;
       const turn = ++latest;
       const started = performance.now();
-      const content = asked || !document.hidden ? await fetchContent() : undefined;
+      const content = asked || !document.hidden ? await fetchContent(turn) : undefined;
       if (turn !== latest) return;
       if (content !== undefined && (asked || !holdsSelection(region))) {
         patch(region, content);

@@ -1,7 +1,8 @@
 // The small pieces that views are made of.
 
+import { ApiError } from "./api.js";
 import { h } from "./dom.js";
-import { NONE, literal } from "./format.js";
+import { NONE, literal, quoted, visible } from "./format.js";
 import { href } from "./links.js";
 
 /** @import { Child } from "./dom.js" */
@@ -16,7 +17,7 @@ export function heading(title, { above, actions } = {}) {
   return h(
     "header",
     { class: "heading" },
-    h("div", {}, above && h("p", { class: "crumbs" }, above), h("h1", {}, title)),
+    h("div", {}, above && h("p", { class: "crumbs" }, above), h("h1", {}, visible(title))),
     h("div", { class: "actions" }, actions),
   );
 }
@@ -24,7 +25,7 @@ export function heading(title, { above, actions } = {}) {
 /** The way back from an object to its list. @param {string} list @param {string} [vhost] @param {string} [path] */
 export const crumbs = (list, vhost, path = list.toLowerCase()) => [
   h("a", { href: href([path], { vhost }) }, list),
-  vhost && ` in “${vhost}”`,
+  vhost && ` in ${quoted(vhost)}`,
 ];
 
 /** @param {string} title @param {Child} content @param {Child} [actions] */
@@ -36,11 +37,22 @@ export function card(title, content, actions) {
 /** Cards side by side, as far as there is room. @param {Child[]} cards */
 export const columns = (...cards) => h("div", { class: "columns" }, cards);
 
-/** @param {string} label @param {() => unknown} onclick @param {string} [kind] Of primary, danger, quiet and small. */
-export const button = (label, onclick, kind = "") => h("button", { type: "button", class: kind, onclick }, label);
+/** @param {string} label @param {() => unknown} act @param {string} [kind] Of primary, danger, quiet and small. */
+export function button(label, act, kind = "") {
+  const onclick = async () => {
+    try {
+      await act();
+    } catch (error) {
+      // A form that cannot load what it starts from does not open.
+      if (!(error instanceof ApiError)) throw error;
+      announce(error.message);
+    }
+  };
+  return h("button", { type: "button", class: kind, onclick }, label);
+}
 
 /** @param {string} text @param {Tone} [tone] @param {string} [title] */
-export const badge = (text, tone = "plain", title) => h("span", { class: `badge ${tone}`, title }, text);
+export const badge = (text, tone = "plain", title) => h("span", { class: `badge ${tone}`, title }, visible(text));
 
 /** @param {Child[]} children */
 export const badges = (...children) => h("span", { class: "badges" }, children);
@@ -51,8 +63,11 @@ export const muted = (...children) => h("span", { class: "muted" }, children);
 /** @param {Child[]} children */
 export const note = (...children) => h("p", { class: "note" }, children);
 
+/** A warning. It takes no room while it is empty. @param {Child[]} children */
+export const caution = (...children) => h("p", { class: "caution", "aria-live": "polite" }, children);
+
 /** @param {string} text */
-export const code = (text) => h("code", {}, text);
+export const code = (text) => h("code", {}, visible(text));
 
 /** @param {string | undefined} name */
 export function state(name = "running") {
@@ -84,7 +99,9 @@ export function facts(pairs) {
 
 /** Arguments, headers or a policy's definition. @param {Record<string, unknown> | undefined} table */
 export function entries(table) {
-  const pairs = Object.entries(table ?? {}).map(([name, value]) => h("code", {}, muted(name, ": "), literal(value)));
+  const pairs = Object.entries(table ?? {}).map(([name, value]) =>
+    h("code", {}, muted(visible(name), ": "), literal(value)),
+  );
   return pairs.length > 0 ? h("span", { class: "entries" }, pairs) : null;
 }
 
@@ -110,5 +127,5 @@ export function segments(label, options, chosen, choose) {
 export function announce(text) {
   const toast = h("p", {}, text);
   document.querySelector(".toasts")?.replaceChildren(toast);
-  setTimeout(() => toast.remove(), 5000);
+  setTimeout(() => toast.remove(), Math.max(5000, text.length * 80));
 }

@@ -1,5 +1,5 @@
 import { h } from "./dom.js";
-import { NONE } from "./format.js";
+import { NONE, visible } from "./format.js";
 
 /** @import { Child } from "./dom.js" */
 
@@ -19,9 +19,10 @@ import { NONE } from "./format.js";
 /**
  * @template Row
  * @param {(Column<NoInfer<Row>> | false)[]} columns @param {Row[]} rows
- * @param {{ key?: (row: Row) => unknown, order?: Order }} [options]
+ * @param {{ key?: (row: Row) => unknown, order?: Order, stacked?: boolean }} [options] On a phone, a stacked table
+ *   has a line for each cell, and leaves none out.
  */
-export function table(columns, rows, { key, order } = {}) {
+export function table(columns, rows, { key, order, stacked } = {}) {
   const shown = columns.filter((column) => column !== false);
   const head = h(
     "tr",
@@ -35,7 +36,8 @@ export function table(columns, rows, { key, order } = {}) {
       shown.map((column) => bodyCell(column, row)),
     ),
   );
-  return h("div", { class: "scroller" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+  const whole = h("table", { class: stacked && "stacked" }, h("thead", {}, head), h("tbody", {}, body));
+  return h("div", { class: "scroller" }, whole);
 }
 
 /** @template Row @param {Column<Row>} column */
@@ -46,7 +48,8 @@ const classesOf = ({ numeric, minor, control }) =>
 function bodyCell(column, row) {
   const content = column.cell(row);
   const isNothing = column.numeric && (content === "0" || content === "0/s" || content === NONE);
-  return h("td", { class: classesOf(column) + (isNothing ? " faint" : "") }, content);
+  const attributes = { class: classesOf(column) + (isNothing ? " faint" : ""), "data-title": column.title };
+  return h("td", attributes, typeof content === "string" ? visible(content) : content);
 }
 
 /** @template Row @param {Column<Row>} column @param {Order} [order] */

@@ -19,6 +19,7 @@
  * @property {{ name: string, running: boolean, alarms: string[] }[]} [nodes] Only a cluster has this and the next.
  * @property {boolean} [has_majority]
  * @property {Record<"connections" | "channels" | "exchanges" | "queues" | "consumers", number>} object_totals
+ * @property {Record<"messages_ready" | "messages_unacknowledged" | "messages_delayed", number>} queue_totals
  * @property {{ node: string, protocol: string, ip_address: string, port: number }[]} [listeners]
  */
 
@@ -70,7 +71,8 @@
  * @property {MessageStats} [message_stats]
  */
 
-/** @typedef {Declared & { internal: boolean, alternate_exchange: string | null }} Exchange */
+/** @typedef {Declared & { internal: boolean, alternate_exchange: string | null, alternate_exchange_missing: boolean }} Exchange */
+/** @typedef {{ kind: "exchange" | "queue", name: string }} Place */
 
 /**
  * @typedef {Record<"term" | "elections" | "commit_time" | "lag", number | null> & { wanted: string[],
@@ -101,6 +103,7 @@
  * @property {number} memory
  * @property {string | null} [operator_policy]
  * @property {string | null} dead_letter_exchange
+ * @property {boolean} dead_letter_exchange_missing
  * @property {string | null} dead_letter_routing_key
  * @property {Table} [settings]
  * @property {Consumer[]} [consumer_details]
@@ -227,13 +230,15 @@
  * @property {string} default_queue_type
  * @property {boolean} protected_from_deletion
  * @property {number} [messages_ready]
+ * @property {number} [messages]
  * @property {number} [messages_unacknowledged]
+ * @property {number} [messages_delayed]
  * @property {MessageStats} [message_stats]
  */
 
 /**
  * @typedef {{ vhost: string, name: string, pattern: string, "apply-to": string, priority: number, definition: Table,
- *   inert_keys?: string[] }} Policy
+ *   inert_keys: string[], missing_exchanges: string[] }} Policy
  */
 
 /** How often something happens to messages, per second. @param {{ message_stats?: MessageStats }} object @param {string} event */

@@ -1,8 +1,8 @@
 // Turns a topology, and the route of a message through it, into boxes and the edges between them.
 
-import { brief, exchangeName, literal, plural, rate } from "../common/format.js";
+import { brief, exchangeName, literal, plural, rate, visible } from "../common/format.js";
 import { rateOf } from "../common/types.js";
-import { bindingId, isBuiltIn } from "./topology.js";
+import { bindingId, isBuiltIn, pairId } from "./topology.js";
 
 /** @import { Binding, Exchange, Explanation, Queue } from "../common/types.js" */
 /** @import { Topology } from "./topology.js" */
@@ -16,6 +16,7 @@ import { bindingId, isBuiltIn } from "./topology.js";
  * @property {string} rate
  * @property {boolean} lit The message passes it.
  * @property {boolean} [stuck] The message gets no further.
+ * @property {boolean} [missing] It is named as a dead-letter or alternate exchange, and does not exist.
  */
 
 /**
@@ -41,9 +42,9 @@ export function graphOf({ exchanges, queues, bindings }, route, selected) {
   // Every queue is bound to the default exchange, which would bury the rest.
   const declared = bindings.filter(({ source }) => source !== "" || selected === "exchange:");
   const edges = [
-    ...bindingEdges(declared, route),
+    ...bindingEdges(declared, exchanges, route),
     ...(outcomes.has("") && selected !== "exchange:"
-      ? [...reached].map((name) => edge("binding", "exchange:", `queue:${name}`, name, true))
+      ? [...reached].map((name) => edge("binding", "exchange:", `queue:${name}`, visible(name), true))
       : []),
     ...exchanges.flatMap(({ name, alternate_exchange: to }) =>
       typeof to === "string"
@@ -57,10 +58,15 @@ export function graphOf({ exchanges, queues, bindings }, route, selected) {
   ];
 
   const wanted = new Set([selected, ...edges.flatMap(({ from, to }) => [from, to])]);
+  const missing = new Set([
+    ...exchanges.flatMap((it) => (it.alternate_exchange_missing ? (it.alternate_exchange ?? []) : [])),
+    ...queues.flatMap((it) => (it.dead_letter_exchange_missing ? (it.dead_letter_exchange ?? []) : [])),
+  ]);
   const boxes = [
     ...exchanges
       .filter(({ name }) => !isBuiltIn(name) || outcomes.has(name) || wanted.has(`exchange:${name}`))
       .map((exchange) => exchangeBox(exchange, outcomes.get(exchange.name))),
+    ...[...missing].map(missingBox),
     ...queues.toSorted((a, b) => a.name.localeCompare(b.name)).map((queue) => queueBox(queue, reached.has(queue.name))),
     ...consumed.map((queue) => consumersBox(queue, reached.has(queue.name))),
   ];
@@ -71,31 +77,52 @@ export function graphOf({ exchanges, queues, bindings }, route, selected) {
 /** @param {Edge["kind"]} kind @param {string} from @param {string} to @param {string} label @param {boolean} lit @returns {Edge} */
 const edge = (kind, from, to, label, lit) => ({ kind, from, to, label, lit });
 
-/** One edge for all the bindings between two boxes. If some match, it names only those. @param {Binding[]} bindings @param {Explanation} [route] */
-function bindingEdges(bindings, route) {
+/** One edge for all the bindings between two boxes. If some match, it names only those. @param {Binding[]} bindings @param {Exchange[]} exchanges @param {Explanation} [route] */
+function bindingEdges(bindings, exchanges, route) {
+  const types = new Map(
+    exchanges.map((it) => [it.name, it.type === "x-delayed-message" ? it.arguments["x-delayed-type"] : it.type]),
+  );
   const matched = new Set(route?.bindings.filter((binding) => binding.matched).map(bindingId));
-  const bundles = Map.groupBy(bindings, (it) => JSON.stringify([it.source, it.destination_type, it.destination]));
+  const bundles = Map.groupBy(bindings, pairId);
   return [...bundles.values()].map((bundle) => {
     const taken = bundle.filter((binding) => matched.has(bindingId(binding)));
-    const label = (taken.length > 0 ? taken : bundle).map(condition).filter(Boolean).join(", ");
     const [{ source, destination_type: type, destination }] = bundle;
+    const conditions = (taken.length > 0 ? taken : bundle).map((binding) => condition(binding, types.get(source)));
+    const label = conditions.filter(Boolean).join(", ");
     return edge("binding", `exchange:${source}`, `${type}:${destination}`, label, taken.length > 0);
   });
 }
 
-/** @param {Binding} binding */
-function condition({ routing_key: key, arguments: table }) {
-  const headers = Object.entries(table).filter(([name]) => name !== "x-match");
-  const joint = String(table["x-match"]).startsWith("any") ? " | " : " & ";
-  return key || headers.map(([name, value]) => `${name}=${literal(value)}`).join(joint);
+/** What the exchange looks at, which is not always the key. @param {Binding} binding @param {unknown} type The source's. */
+function condition({ routing_key: key, arguments: table }, type) {
+  if (type === "fanout") return "";
+  if (type !== "headers") return visible(key);
+  const match = String(table["x-match"] ?? "all");
+  const counts = (/** @type {string} */ name) =>
+    name !== "x-match" && (match.endsWith("-with-x") || !name.startsWith("x-"));
+  const terms = Object.entries(table)
+    .filter(([name]) => counts(name))
+    .map(([name, value]) => (value === null ? visible(name) : `${visible(name)}=${literal(value)}`));
+  return match.startsWith("any") ? terms.join(" | ") || "nothing" : terms.join(" & ") || "everything";
 }
+
+/** @param {string} name @returns {Box} */
+const missingBox = (name) => ({
+  id: `exchange:${name}`,
+  kind: "exchange",
+  title: visible(name),
+  detail: "does not exist",
+  rate: "",
+  lit: false,
+  missing: true,
+});
 
 /** @param {Exchange} exchange @param {string | undefined} outcome @returns {Box} */
 const exchangeBox = (exchange, outcome) => ({
   id: `exchange:${exchange.name}`,
   kind: "exchange",
   title: exchangeName(exchange.name),
-  detail: outcome === "unmatched" ? "nothing matches" : exchange.type,
+  detail: outcome === "unmatched" ? "nothing matches" : `${exchange.type}${exchange.internal ? ", internal" : ""}`,
   rate: flow(rateOf(exchange, "publish_in")),
   lit: outcome !== undefined,
   stuck: outcome === "unmatched",
@@ -105,8 +132,8 @@ const exchangeBox = (exchange, outcome) => ({
 const queueBox = (queue, lit) => ({
   id: `queue:${queue.name}`,
   kind: "queue",
-  title: queue.name,
-  detail: `${brief(queue.messages_ready)} ready`,
+  title: visible(queue.name),
+  detail: `${brief(queue.messages_ready)} ready${queue.messages_delayed > 0 ? `, ${brief(queue.messages_delayed)} delayed` : ""}`,
   rate: flow(rateOf(queue, "publish")),
   lit,
 });

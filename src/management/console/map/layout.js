@@ -4,16 +4,15 @@
 // So most edges cross nothing. An edge bends beside its left box and runs level into its right one, under its label.
 
 /** @import { Box, Edge, Graph } from "./graph.js" */
+/** @import { Widths } from "./names.js" */
 
 /** @typedef {[x: number, y: number]} Point */
 /** @typedef {Box & { x: number, y: number, width: number, height: number }} PlacedBox */
 /** @typedef {Edge & { path: string, reversed: boolean, start: Point, end: Point }} PlacedEdge It is drawn from the left. */
 
-const WIDTHS = { exchange: 150, queue: 184, consumers: 148 };
 const BOX_HEIGHT = 48;
 const CONSUMERS_HEIGHT = 28;
 const BEND_WIDTH = 64;
-export const LABEL_WIDTH = 116;
 const DELIVERY_WIDTH = 40;
 const PORT_PITCH = 20;
 const ROW_GAP = 14;
@@ -46,8 +45,8 @@ function assignColumns({ boxes, edges }) {
   return (/** @type {string} */ id) => columns.get(id) ?? 0;
 }
 
-/** @param {Graph} graph @returns {{ boxes: PlacedBox[], edges: PlacedEdge[], width: number, height: number }} */
-export function layOut(graph) {
+/** @param {Graph} graph @param {Widths} widths @returns {{ boxes: PlacedBox[], edges: PlacedEdge[], width: number, height: number }} */
+export function layOut(graph, widths) {
   const columnOf = assignColumns(graph);
   const spans = graph.edges.map((edge) => {
     const reversed = columnOf(edge.from) > columnOf(edge.to);
@@ -55,16 +54,16 @@ export function layOut(graph) {
   });
   const ports = Map.groupBy(spans, ({ right }) => right);
 
-  const pitch = WIDTHS.exchange + BEND_WIDTH + LABEL_WIDTH;
+  const pitch = widths.exchange + BEND_WIDTH + widths.label;
   const boxes = new Map(
     graph.boxes.map((box) => {
       const isLast = box.kind === "consumers";
       const x =
-        MARGIN + (isLast ? (columnOf(box.id) - 1) * pitch + WIDTHS.queue + DELIVERY_WIDTH : columnOf(box.id) * pitch);
+        MARGIN + (isLast ? (columnOf(box.id) - 1) * pitch + widths.queue + DELIVERY_WIDTH : columnOf(box.id) * pitch);
       const height = isLast
         ? CONSUMERS_HEIGHT
         : Math.max(BOX_HEIGHT, (ports.get(box.id)?.length ?? 0) * PORT_PITCH + 8);
-      return [box.id, { ...box, x, y: 0, width: WIDTHS[box.kind], height }];
+      return [box.id, { ...box, x, y: 0, width: widths[box.kind], height }];
     }),
   );
   const boxOf = (/** @type {string} */ id) => /** @type {PlacedBox} */ (boxes.get(id));
@@ -85,7 +84,7 @@ export function layOut(graph) {
         const start = [boxOf(left).x + boxOf(left).width, middle(boxOf(left)) - (reversed ? BOX_HEIGHT / 4 : 0)];
         /** @type {Point} */
         const end = [boxOf(right).x, y];
-        return Object.assign({ path: trace(start, end, placed), reversed, start, end }, edge);
+        return Object.assign({ path: trace(start, end, placed, widths.label), reversed, start, end }, edge);
       }),
   );
   return { boxes: placed, edges, height, width: MARGIN + Math.max(0, ...placed.map((box) => box.x + box.width)) };
@@ -126,8 +125,8 @@ function assignRows(boxes, childrenOf) {
 /** @param {number} fromX @param {number} fromY @param {number} toX @param {number} toY */
 const bend = (fromX, fromY, toX, toY) => `C${(fromX + toX) / 2},${fromY} ${(fromX + toX) / 2},${toY} ${toX},${toY}`;
 
-/** The path between two points, around any box in the way. @param {Point} start @param {Point} end @param {PlacedBox[]} boxes */
-function trace([startX, startY], [endX, endY], boxes) {
+/** The path between two points, around any box in the way. @param {Point} start @param {Point} end @param {PlacedBox[]} boxes @param {number} labelWidth */
+function trace([startX, startY], [endX, endY], boxes, labelWidth) {
   /** @param {number} y */
   const bendTo = (y) => `M${startX},${startY}${bend(startX, startY, Math.min(startX + BEND_WIDTH, endX), y)}`;
   const obstacle = boxes.find(
@@ -135,6 +134,6 @@ function trace([startX, startY], [endX, endY], boxes) {
   );
   if (!obstacle) return `${bendTo(endY)}H${endX}`;
   const lane = middle(obstacle) + (startY < middle(obstacle) ? -1 : 1) * (obstacle.height / 2 + ROW_GAP / 2);
-  const lastX = endX - LABEL_WIDTH - BEND_WIDTH;
+  const lastX = endX - labelWidth - BEND_WIDTH;
   return `${bendTo(lane)}H${lastX}${bend(lastX, lane, lastX + BEND_WIDTH, endY)}H${endX}`;
 }

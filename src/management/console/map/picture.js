@@ -1,7 +1,8 @@
 // Draws a laid-out graph: edges in SVG, under boxes that are ordinary buttons.
 
 import { h, svg } from "../common/dom.js";
-import { LABEL_WIDTH, layOut } from "./layout.js";
+import { layOut } from "./layout.js";
+import { shortened, widthsFor } from "./names.js";
 
 /** @import { Graph } from "./graph.js" */
 /** @import { PlacedBox, PlacedEdge } from "./layout.js" */
@@ -24,36 +25,44 @@ function line(edge) {
   );
 }
 
-/** @param {PlacedEdge} edge */
-function label(edge) {
+/** @param {PlacedEdge} edge @param {number} width */
+function label(edge, width) {
   const [x, y] = edge.end;
-  const style = `left: ${x - LABEL_WIDTH}px; top: ${y}px; width: ${LABEL_WIDTH - 12}px`;
+  const style = `left: ${x - width}px; top: ${y}px; width: ${width - 12}px`;
   return (
     edge.label &&
     h("div", { class: `edge-label ${classesOf(edge)}`, style }, h("span", { title: edge.label }, edge.label))
   );
 }
 
-/** @param {PlacedBox} box @param {string | undefined} selected @param {(id: string) => unknown} select */
-function boxView({ id, kind, title, detail, rate, lit, stuck, x, y, width, height }, selected, select) {
+/** @param {PlacedBox} box @param {string} name As it is shown. @param {string | undefined} selected @param {(id: string) => unknown} select */
+function boxView({ id, kind, title, detail, rate, lit, stuck, missing, x, y, width, height }, name, selected, select) {
   const attributes = {
-    class: `box ${kind}${lit ? " lit" : ""}${stuck ? " stuck" : ""}`,
+    class: `box ${kind}${lit ? " lit" : ""}${stuck ? " stuck" : ""}${missing ? " missing" : ""}`,
     style: `left: ${x}px; top: ${y}px; width: ${width}px; height: ${height}px`,
     "data-key": id,
   };
   if (kind === "consumers") return h("div", attributes, h("span", {}, title), h("span", {}, rate));
+  const content = [
+    h("span", { class: "unseen" }, `${kind} `),
+    h("strong", {}, name),
+    h("span", { class: "figures" }, h("span", {}, detail), h("span", {}, rate)),
+  ];
+  if (missing) return h("div", { ...attributes, title }, content);
+  const onclick = () => select(id);
   return h(
     "button",
-    { ...attributes, type: "button", title, "aria-pressed": String(id === selected), onclick: () => select(id) },
-    h("span", { class: "unseen" }, `${kind} `),
-    h("strong", {}, title),
-    h("span", { class: "figures" }, h("span", {}, detail), h("span", {}, rate)),
+    { ...attributes, type: "button", title, "aria-pressed": String(id === selected), onclick },
+    content,
   );
 }
 
 /** @param {Graph} graph @param {string | undefined} selected @param {(id: string) => unknown} select */
 export function picture(graph, selected, select) {
-  const { boxes, edges, width, height } = layOut(graph);
+  const titles = graph.boxes.map(({ title }) => title);
+  const shorten = (/** @type {string} */ title) => shortened(title, titles);
+  const widths = widthsFor(graph, shorten);
+  const { boxes, edges, width, height } = layOut(graph, widths);
   const isTracing = boxes.some(({ lit }) => lit);
   const litLast = edges.toSorted((a, b) => Number(a.lit) - Number(b.lit));
   const room = (document.querySelector(".heading")?.clientWidth ?? width) - 4;
@@ -62,8 +71,8 @@ export function picture(graph, selected, select) {
     "div",
     { class: isTracing ? "canvas tracing" : "canvas", style: `width: ${width}px; height: ${height}px; zoom: ${zoom}` },
     svg("svg", { width, height, "aria-hidden": "true" }, litLast.map(line)),
-    edges.map(label),
-    boxes.map((box) => boxView(box, selected, select)),
+    edges.map((edge) => label(edge, widths.label)),
+    boxes.map((box) => boxView(box, shorten(box.title), selected, select)),
   );
   return h("div", { class: "map", role: "group", "aria-label": "Map" }, canvas);
 }
@@ -78,6 +87,11 @@ export function reveal(view) {
     top: top < frame.top || bottom > frame.bottom ? (top + bottom - frame.top - frame.bottom) / 2 : 0,
     left: left < frame.left || right > frame.right ? right - frame.right + 16 : 0,
   });
+}
+
+/** Scrolls the map and the page to the chosen box. @param {Element} view */
+export function revealChosen(view) {
+  view.querySelector(".map [aria-pressed=true]")?.scrollIntoView({ block: "center", inline: "center" });
 }
 
 export function legend() {

@@ -1,18 +1,20 @@
 // The message whose path the map shows. It lives in the address, so a path can be linked to.
 
 import { exchangeField } from "../actions/declare.js";
-import { publish } from "../actions/messages.js";
+import { missingText } from "../actions/fallback.js";
+import { publish } from "../actions/publish.js";
 import { named, post, reasonOf } from "../common/api.js";
 import { h } from "../common/dom.js";
 import { tableField, textField } from "../common/fields.js";
-import { plural } from "../common/format.js";
+import { plural, quoted } from "../common/format.js";
+import { parseExactly } from "../common/json.js";
 import { queueLink } from "../common/links.js";
 import { announce } from "../common/parts.js";
 
 /** @import { Page } from "../common/page.js" */
-/** @import { Explanation, Table } from "../common/types.js" */
+/** @import { Exchange, Explanation, Table } from "../common/types.js" */
 
-/** @typedef {{ route?: Explanation, problem?: string }} Trace */
+/** @typedef {{ route?: Explanation, problem?: string, start?: Exchange }} Trace */
 
 const TYPING_PAUSE_MILLIS = 100;
 const QUEUES_NAMED = 8;
@@ -20,7 +22,7 @@ const QUEUES_NAMED = 8;
 /** @param {string | undefined} text @returns {Table} */
 function parseHeaders(text) {
   try {
-    return { ...JSON.parse(text || "{}") };
+    return { ...parseExactly(text || "{}") };
   } catch {
     // The address was edited by hand, and the form shows that there are none.
     return {};
@@ -101,10 +103,12 @@ export class Probe {
   async trace() {
     const [segment, name, vhost] = [this.#exchange.read(), this.#exchangeName, this.#vhost];
     if (!segment) return {};
-    if ((await named(["exchanges", vhost], [name])).length === 0)
-      return { problem: `There is no exchange named “${name}”.` };
+    /** @type {Exchange[]} */
+    const [start] = await named(["exchanges", vhost], [name]);
+    if (!start) return { problem: `There is no exchange named ${quoted(name)}.` };
     try {
       return {
+        start,
         route: await post(["exchanges", vhost, segment, "explain"], {
           routing_key: this.#key.read(),
           headers: this.#headers.read(),
@@ -120,18 +124,26 @@ export class Probe {
 const say = (tone, ...words) => h("p", { class: `verdict ${tone}`, role: "status" }, words);
 
 /** Where the message would end up, in a sentence. @param {string} vhost @param {Trace} trace */
-export function verdict(vhost, { route, problem }) {
+export function verdict(vhost, { route, problem, start }) {
   if (problem) return say("warn", problem);
   if (!route) return say("", "Choose an exchange and type a routing key to see where a message would go.");
   const { queues, routed, reason, exchanges } = route;
-  if (exchanges.some(({ outcome }) => outcome === "delayed"))
-    return say("good", "It waits for its x-delay, and is routed then.");
-  if (!routed) return say("warn", h("strong", {}, "Reaches no queue. "), reason);
-  const links = queues.slice(0, QUEUES_NAMED).map((name, index) => [index > 0 && ", ", queueLink(vhost, name)]);
-  return say(
-    "good",
-    h("strong", {}, `Reaches ${plural(queues.length, "queue")}: `),
-    links,
+  const isDelayed = exchanges.some(({ outcome }) => outcome === "delayed");
+  const links = [
+    queues.slice(0, QUEUES_NAMED).map((name, index) => [index > 0 && ", ", queueLink(vhost, name)]),
     queues.length > QUEUES_NAMED && ", …",
-  );
+  ];
+  if (start?.internal) {
+    const passedOn = queues.length > 0 && [" What another exchange passes to it goes on to ", links, "."];
+    return say(
+      "warn",
+      h("strong", {}, "Clients cannot publish here. "),
+      `${quoted(start.name)} is an internal exchange.`,
+      passedOn,
+    );
+  }
+  if (isDelayed) return say("good", "It waits for its x-delay, and is routed then.");
+  if (routed) return say("good", h("strong", {}, `Reaches ${plural(queues.length, "queue")}: `), links);
+  const missing = start?.alternate_exchange_missing && ` ${missingText("alternate", start.alternate_exchange ?? "")}`;
+  return say("warn", h("strong", {}, "Reaches no queue. "), reason, missing);
 }

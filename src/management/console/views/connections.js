@@ -2,7 +2,8 @@ import { request } from "../common/api.js";
 import { countColumn, nodeColumn, vhostColumn } from "../common/columns.js";
 import { textField } from "../common/fields.js";
 import { openForm } from "../common/form.js";
-import { brief, bytes, count, literal, moment } from "../common/format.js";
+import { brief, bytes, count, literal, moment, visible } from "../common/format.js";
+import { isNumber } from "../common/json.js";
 import { connectionLink, go } from "../common/links.js";
 import { pagedList, shortList } from "../common/list.js";
 import {
@@ -121,13 +122,13 @@ export function connectionPage(page, name) {
 }
 
 /** @param {unknown} value */
-const property = (value) => (value instanceof Object ? entries({ ...value }) : literal(value));
+const property = (value) => (value instanceof Object && !isNumber(value) ? entries({ ...value }) : literal(value));
 
 /** @param {Connection} connection */
 function details(connection) {
   return facts([
     ["State", state(connection.state)],
-    ["User", [connection.user, muted(` by ${connection.auth_mechanism}`)]],
+    ["User", [visible(connection.user), muted(` by ${connection.auth_mechanism}`)]],
     ["Protocol", `${connection.protocol}${connection.ssl ? " over TLS" : ""}`],
     ["Connected", moment(connection.connected_at)],
     ["Heartbeat", connection.timeout ? `${connection.timeout} s` : "off"],
@@ -140,7 +141,8 @@ function details(connection) {
 
 /** @param {string} name */
 function close(name) {
-  const hint = "The client is told this. Its unacked messages go back to their queues.";
+  const hint =
+    "The client is told this. Its unacked messages go back to their queues, and its exclusive queues are deleted.";
   // It travels in an HTTP header.
   const reason = textField("Reason", {
     value: "Closed from the console",

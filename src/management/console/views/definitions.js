@@ -1,28 +1,12 @@
+import { confirmImport, dryRun, findings, preview, withWarnings } from "../actions/import.js";
 import { request, within } from "../common/api.js";
-import { h } from "../common/dom.js";
+import { h, replace } from "../common/dom.js";
 import { checkField, choiceField, textField } from "../common/fields.js";
-import { confirm, form } from "../common/form.js";
-import { badge, card, columns, heading, note } from "../common/parts.js";
+import { form } from "../common/form.js";
+import { card, columns, heading } from "../common/parts.js";
 import { session } from "../common/session.js";
-import { table } from "../common/table.js";
 
 /** @import { Page } from "../common/page.js" */
-
-/**
- * @typedef {object} Finding
- * @property {string} kind
- * @property {string | null} section
- * @property {number | null} index
- * @property {string | null} vhost
- * @property {string | null} name
- * @property {string | null} destination
- * @property {string} message
- */
-
-/** @typedef {{ error_count: number, errors: Finding[], warning_count: number, warnings: Finding[] }} Report */
-
-/** A browser lays out a longer table too slowly. */
-const FINDINGS_SHOWN_MAX = 1000;
 
 /** @param {string} label @param {string} value */
 const scopeField = (label, value) => choiceField(label, [["", "The whole broker"], ...session.vhosts], { value });
@@ -32,7 +16,7 @@ const advice = (text) => ({ node: h("p", { class: "muted" }, text) });
 
 /** @param {Page} page */
 export function definitions({ vhost }) {
-  const reportArea = h("div", {});
+  const reportArea = h("div", { class: "stack" });
   const forms = columns(card("Export", exportForm(vhost)), card("Import", importForm(vhost, reportArea)));
   return [heading("Definitions"), forms, reportArea];
 }
@@ -61,62 +45,27 @@ function exportForm(vhost) {
 function importForm(vhost, reportArea) {
   const picker = textField("Definitions file", { type: "file", accept: ".json,application/json", required: true });
   const scope = scopeField("Import into", vhost);
-  const dryRun = checkField("Dry run: only list the errors and warnings");
-
-  /** @param {string} route @param {File} file @param {string} title @returns {Promise<Report>} */
-  async function send(route, file, title) {
-    reportArea.replaceChildren();
-    const parts = { query: { report: true }, body: await file.text() };
-    const report = JSON.parse(await request("POST", within(route, scope.read()), parts));
-    if (report.error_count + report.warning_count > 0) reportArea.append(card(title, findings(report)));
-    return report;
-  }
+  const onlyLook = checkField("Dry run: only list the errors and warnings");
 
   return form({
     fields: [
-      advice("Takes an export of Leveret or RabbitMQ. A file with a mistake changes nothing."),
+      advice(
+        "Takes an export of Leveret or RabbitMQ, and first shows what it would do. A file with a mistake changes nothing.",
+      ),
       picker,
       scope,
-      dryRun,
+      onlyLook,
     ],
     submit: "Import",
     async run() {
       const [file] = picker.input.files ?? [];
-      if (dryRun.read()) {
-        const report = await send("definitions-dry-run", file, "What the dry run found");
-        if (report.error_count > 0) throw new Error(`${file.name} would be refused for the errors below.`);
-        return `${file.name} would load${withWarnings(report)}. Nothing was changed.`;
-      }
-      confirm(
-        "Import",
-        "file",
-        file.name,
-        "Users, permissions and policies of the same names are replaced. Nothing is deleted.",
-        async () => `Imported ${file.name}${withWarnings(await send("definitions", file, "Warnings"))}`,
-      );
-      return undefined;
+      const upload = { name: file.name, text: await file.text(), target: scope.read() };
+      replace(reportArea);
+      if (!onlyLook.read()) return confirmImport(upload, reportArea);
+      const report = await dryRun(upload);
+      replace(reportArea, card("What the dry run found", [await preview(upload, report), findings(report)]));
+      if (report.error_count > 0) throw new Error(`${file.name} would be refused for the errors below.`);
+      return `${file.name} would load${withWarnings(report)}. Nothing was changed.`;
     },
   });
-}
-
-/** @param {Report} report */
-function withWarnings({ warning_count: count }) {
-  return count === 0 ? "" : `, with ${count} ${count === 1 ? "warning" : "warnings"}`;
-}
-
-/** @param {Report} report */
-function findings(report) {
-  const rows = [...report.errors, ...report.warnings].slice(0, FINDINGS_SHOWN_MAX);
-  const unshown = report.error_count + report.warning_count - rows.length;
-  const list = table(
-    [
-      { title: "Kind", cell: ({ kind }) => badge(kind, kind === "invalid" ? "bad" : "warn") },
-      { title: "Entry", cell: ({ section, index }) => (section ?? "file") + (index === null ? "" : `[${index}]`) },
-      { title: "Virtual host", cell: ({ vhost }) => vhost },
-      { title: "Name", cell: ({ name, destination }) => (destination === null ? name : `${name} → ${destination}`) },
-      { title: "Message", cell: ({ message }) => message },
-    ],
-    rows,
-  );
-  return [list, unshown > 0 && note(`There are ${unshown} more. “leveret import --dry-run” lists them.`)];
 }

@@ -1,20 +1,22 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { declareExchange } from "../actions/declare.js";
-import { publish } from "../actions/messages.js";
-import { remove, within } from "../common/api.js";
+import { deleteExchange } from "../actions/destroy.js";
+import { fallbackLink, missingText } from "../actions/fallback.js";
+import { publish } from "../actions/publish.js";
+import { within } from "../common/api.js";
 import { features, rateColumn, vhostColumn } from "../common/columns.js";
-import { confirm } from "../common/form.js";
 import { exchangeName } from "../common/format.js";
-import { exchangeLink, go, policyLink } from "../common/links.js";
+import { exchangeLink, go, policyLink, queueLink } from "../common/links.js";
 import { pagedList, shortList } from "../common/list.js";
-import { button, card, columns, crumbs, empty, entries, facts, heading, note } from "../common/parts.js";
+import { button, card, caution, columns, crumbs, empty, entries, facts, heading, note } from "../common/parts.js";
 import { peekCard } from "../common/peek.js";
 import { homeVhost } from "../common/session.js";
+import { table } from "../common/table.js";
 import { RATES, Watch } from "../common/timeline.js";
 import { rateOf } from "../common/types.js";
 
 /** @import { Page } from "../common/page.js" */
-/** @import { Binding, Exchange } from "../common/types.js" */
+/** @import { Binding, Exchange, Place } from "../common/types.js" */
 
 /** @param {Page} page */
 export function exchangeList(page) {
@@ -43,7 +45,7 @@ export function exchangePage(page, vhost, segment) {
   const path = ["exchanges", vhost, segment];
   /** @type {Watch<Exchange>} */
   const watch = new Watch(page);
-  const delayed = peekCard(vhost, path, { delayed: "Delayed" });
+  const delayed = peekCard(page, vhost, path, { delayed: "Delayed" }).node;
 
   /** @param {"source" | "destination"} ownEnd @param {"source" | "destination"} otherEnd */
   const bindings = (ownEnd, otherEnd) =>
@@ -51,10 +53,13 @@ export function exchangePage(page, vhost, segment) {
     shortList(page, ownEnd, [...path, "bindings", ownEnd], (/** @type {Binding[]} */ rows) =>
       bindingTable(rows, [otherEnd]),
     );
+  const feeders = () =>
+    shortList(page, "feeders", [...path, "feeders"], (/** @type {Place[]} */ rows) => feederTable(vhost, rows));
   const load = () =>
-    Promise.all([watch.load(path), bindings("source", "destination"), bindings("destination", "source")]);
+    Promise.all([watch.load(path), bindings("source", "destination"), bindings("destination", "source"), feeders()]);
 
-  const content = page.live(load, ([exchange, outgoing, incoming]) => [
+  const content = page.live(load, ([exchange, outgoing, incoming, fallingBack]) => [
+    exchange.alternate_exchange_missing && caution(missingText("alternate", exchange.alternate_exchange ?? "")),
     columns(
       card(
         "Message rates",
@@ -73,23 +78,27 @@ export function exchangePage(page, vhost, segment) {
           button("Add binding", () => bind(vhost, { source: name }), "small"),
         )
       : card("Bindings", note("The default exchange sends each message to the queue that its routing key names.")),
-    incoming && card("Fed by", incoming),
+    (incoming || fallingBack) && card("Fed by", [incoming, fallingBack]),
     exchange.type === "x-delayed-message" && delayed,
   ]);
   return [heading(exchangeName(name), { above: crumbs("Exchanges", vhost), actions: actions(vhost, name) }), content];
 }
 
+/** @param {string} vhost @param {Place[]} feeders */
+const feederTable = (vhost, feeders) =>
+  table(
+    [
+      { title: "From", cell: ({ kind, name }) => (kind === "queue" ? queueLink : exchangeLink)(vhost, name) },
+      { title: "With", cell: ({ kind }) => (kind === "queue" ? "dead letters" : "what matches no binding") },
+    ],
+    feeders,
+  );
+
 /** @param {string} vhost @param {string} name */
 function actions(vhost, name) {
-  const destroy = () =>
-    confirm("Delete", "exchange", name, "Its bindings go with it, and publishing to it becomes an error.", async () => {
-      await remove(["exchanges", vhost, name]);
-      go(["exchanges"], { vhost });
-      return `Deleted ${name}`;
-    });
   return [
     button("Show on map", () => go(["map"], { vhost, selected: `exchange:${name}`, exchange: name || "amq.default" })),
-    name && !name.startsWith("amq.") && button("Delete", destroy, "danger"),
+    name && !name.startsWith("amq.") && button("Delete", () => deleteExchange(vhost, name), "danger"),
     button("Publish", () => publish(vhost, name), "primary"),
   ];
 }
@@ -102,6 +111,9 @@ function settings(exchange) {
     ["Features", features(exchange)],
     ["Arguments", entries(exchange.arguments)],
     ["Policy", policy ? policyLink(vhost, policy) : null],
-    ["Alternate exchange", typeof alternate === "string" ? exchangeLink(vhost, alternate) : null],
+    [
+      "Alternate exchange",
+      typeof alternate === "string" ? fallbackLink(vhost, alternate, exchange.alternate_exchange_missing) : null,
+    ],
   ]);
 }

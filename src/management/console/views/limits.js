@@ -1,8 +1,9 @@
 import { vhostField } from "../actions/declare.js";
 import { get, put, remove, suggestions, within } from "../common/api.js";
+import { unlessDeleted } from "../common/edit.js";
 import { choiceField, fieldRow, nameField, numberField } from "../common/fields.js";
 import { confirm, openForm } from "../common/form.js";
-import { count } from "../common/format.js";
+import { count, visible } from "../common/format.js";
 import { userLink, vhostLink } from "../common/links.js";
 import { button, card, columns, empty, heading } from "../common/parts.js";
 import { homeVhost } from "../common/session.js";
@@ -26,7 +27,10 @@ const KINDS = {
   },
 };
 
-/** @typedef {{ owner: string, name?: string, value?: number }} Limit */
+/** @typedef {{ owner: string, name: string }} Limit */
+
+/** @param {Limit} limit */
+const describe = ({ name, owner }) => `${name} of ${visible(owner)}`;
 
 /** @param {Page} page */
 export function limits(page) {
@@ -47,14 +51,14 @@ function limitCard(kind, all, suggested) {
     Object.entries(own.value).map(([name, value]) => ({ owner: own[kind] ?? "", name, value })),
   );
 
-  /** @param {Required<Limit>} limit */
+  /** @param {Limit} limit */
   const controls = (limit) => {
     const clear = () =>
-      confirm("Clear", "limit", `${limit.name} of ${limit.owner}`, "There will be no limit.", async () => {
+      confirm("Clear", "limit", describe(limit), "There will be no limit.", async () => {
         await remove([`${kind}-limits`, limit.owner, limit.name]);
         return "Cleared the limit";
       });
-    return [button("Edit", () => setLimit(kind, limit), "small quiet"), button("Clear", clear, "small quiet")];
+    return [button("Edit", () => editLimit(kind, limit), "small quiet"), button("Clear", clear, "small quiet")];
   };
   const list = table(
     [
@@ -68,23 +72,47 @@ function limitCard(kind, all, suggested) {
   return card(
     `${title} limits`,
     rows.length > 0 ? list : empty("No limits", advice),
-    button("Set limit", () => setLimit(kind, { owner: suggested }), "small"),
+    button("Set limit", () => setLimit(kind, suggested), "small"),
   );
 }
 
-/** @param {keyof typeof KINDS} kind @param {Limit} old */
-function setLimit(kind, old) {
+/** The API takes a negative value as no limit, which the form refuses. @param {number} [value] */
+const valueField = (value) =>
+  numberField("Value", { required: true, value, hint: "0 allows none at all. To have no limit, clear it." });
+
+/** @param {keyof typeof KINDS} kind @param {string} suggested */
+function setLimit(kind, suggested) {
   const owner =
     kind === "vhost"
-      ? vhostField(old.owner)
-      : nameField("User", (typed) => suggestions(["users"], typed), { required: true, value: old.owner });
-  const name = choiceField("Limit", KINDS[kind].names, { value: old.name });
-  const value = numberField("Value", { required: true, value: old.value });
+      ? vhostField(suggested)
+      : nameField("User", (typed) => suggestions(["users"], typed), { required: true });
+  const [name, value] = [choiceField("Limit", KINDS[kind].names), valueField()];
   openForm("Set a limit", {
     fields: [owner, fieldRow(name, value)],
     submit: "Save",
     async run() {
       await put([`${kind}-limits`, owner.read(), name.read()], { value: value.read() });
+      return "Set the limit";
+    },
+  });
+}
+
+/** @param {keyof typeof KINDS} kind @param {Limit} limit */
+async function editLimit(kind, limit) {
+  const load = async () => {
+    /** @type {Limits[]} */
+    const all = await get([`${kind}-limits`], { name: limit.owner });
+    return unlessDeleted(all.find((own) => own[kind] === limit.owner)?.value[limit.name], describe(limit));
+  };
+  const opened = await load();
+  const value = valueField(opened);
+  openForm(`Edit ${describe(limit)}`, {
+    fields: [value],
+    submit: "Save",
+    async run() {
+      if (String(value.read()) === String(opened)) return "Nothing was changed.";
+      await load();
+      await put([`${kind}-limits`, limit.owner, limit.name], { value: value.read() });
       return "Set the limit";
     },
   });

@@ -1,9 +1,10 @@
 // Shovels, federation links and their upstreams.
 
 import { vhostField } from "../actions/declare.js";
-import { get, put, refuseIfTaken, remove, within } from "../common/api.js";
+import { ApiError, get, put, refuseIfTaken, remove, within } from "../common/api.js";
 import { vhostColumn } from "../common/columns.js";
-import { choiceField, fieldRow, tableField, textField } from "../common/fields.js";
+import { latest, withEdits } from "../common/edit.js";
+import { choiceField, fieldRow, newNameField, tableField, textField } from "../common/fields.js";
 import { confirm, openForm } from "../common/form.js";
 import { count } from "../common/format.js";
 import { filterBar, filterOf, shortList } from "../common/list.js";
@@ -111,6 +112,21 @@ function restarter(name, path) {
   return button("Restart", () => confirm("Restart", "link", name, "It connects again.", restart), "small quiet");
 }
 
+/** @param {Kind} kind @param {string} vhost */
+const listOf = (kind, vhost) => (kind === SHOVEL ? ["shovels", vhost] : ["parameters", kind.component, vhost]);
+
+/** @param {Kind} kind @param {string} vhost @param {string} name @returns {Promise<Parameter>} */
+async function loadParameter(kind, vhost, name) {
+  await latest(listOf(kind, vhost), name);
+  try {
+    return await get(["parameters", kind.component, vhost, name]);
+  } catch (error) {
+    // A list has no passwords, and another policymaker's parameter cannot be read, though it can be replaced.
+    if (error instanceof ApiError && [401, 404].includes(error.status)) return { vhost, name, value: {} };
+    throw error;
+  }
+}
+
 /** @param {Kind} kind @param {{ vhost: string, name: string }} parameter */
 function controls(kind, { vhost, name }) {
   const path = ["parameters", kind.component, vhost, name];
@@ -119,8 +135,7 @@ function controls(kind, { vhost, name }) {
     await remove(path);
     return `Deleted ${name}`;
   };
-  // A list has no passwords, and another policymaker's parameter cannot be read, though it can be replaced.
-  const edit = async () => save(kind, vhost, await get(path).catch(() => ({ vhost, name, value: {} })));
+  const edit = async () => save(kind, vhost, await loadParameter(kind, vhost, name));
   return [
     button("Edit", edit, "small quiet"),
     button("Delete", () => confirm("Delete", kind.noun, name, consequence, destroy), "small quiet"),
@@ -188,7 +203,7 @@ const upstreamTable = (page) => (/** @type {Parameter[]} */ rows) =>
 function save(kind, home, old) {
   const { "ack-mode": ackMode, ...rest } = old?.value ?? {};
   const vhost = vhostField(home);
-  const name = textField("Name", { required: true, value: old?.name });
+  const name = newNameField("Name", { value: old?.name });
   const hint = "As in amqps://user:password@host/vhost, or amqp:///vhost for this broker. Put spaces between several.";
   const rows = kind.rows.map((row) =>
     row.map(([key, label]) => {
@@ -204,19 +219,23 @@ function save(kind, home, old) {
     hint: "Only on-confirm loses nothing.",
   });
   const others = tableField("Other settings", "setting", rest);
+  const read = () => {
+    /** @type {Table} */
+    const value = { ...others.read(), "ack-mode": acks.read() };
+    for (const { key, isUri, field } of rows.flat().filter((it) => it.field.read() !== "")) {
+      const parts = isUri ? field.read().trim().split(/\s+/) : [field.read()];
+      value[key] = parts.length === 1 ? parts[0] : parts;
+    }
+    return value;
+  };
+  const opened = read();
   openForm(old ? `Edit ${old.name}` : `Add ${kind === SHOVEL ? "a" : "an"} ${kind.noun}`, {
     fields: [!old && fieldRow(name, vhost), ...rows.map((row) => fieldRow(...row.map((it) => it.field))), acks, others],
     submit: "Save",
     async run() {
-      /** @type {Table} */
-      const value = { ...others.read(), "ack-mode": acks.read() };
-      for (const { key, isUri, field } of rows.flat().filter((it) => it.field.read() !== "")) {
-        const parts = isUri ? field.read().trim().split(/\s+/) : [field.read()];
-        value[key] = parts.length === 1 ? parts[0] : parts;
-      }
-      const path = ["parameters", kind.component, vhost.read()];
-      if (!old) await refuseIfTaken(kind === SHOVEL ? ["shovels", vhost.read()] : path, name.read());
-      await put([...path, name.read()], { value });
+      if (!old) await refuseIfTaken(listOf(kind, vhost.read()), name.read());
+      const value = old ? withEdits((await loadParameter(kind, old.vhost, old.name)).value, opened, read()) : read();
+      await put(["parameters", kind.component, old?.vhost ?? vhost.read(), old?.name ?? name.read()], { value });
       return `Saved ${name.read()}`;
     },
   });

@@ -1,19 +1,20 @@
 import { bind, bindingTable } from "../actions/bindings.js";
 import { declareExchange, declareQueue } from "../actions/declare.js";
 import { graphOf } from "../map/graph.js";
-import { legend, picture, reveal } from "../map/picture.js";
+import { legend, picture, reveal, revealChosen } from "../map/picture.js";
 import { Probe, verdict } from "../map/probe.js";
-import { loadTopology } from "../map/topology.js";
-import { named, suggestions } from "../common/api.js";
+import { REACH_MAX, loadTopology } from "../map/topology.js";
+import { exists, suggestions } from "../common/api.js";
 import { h } from "../common/dom.js";
 import { choiceField, fieldRow, nameField } from "../common/fields.js";
 import { openForm } from "../common/form.js";
-import { count, exchangeName } from "../common/format.js";
+import { count, exchangeName, quoted } from "../common/format.js";
 import { exchangeSegment, go } from "../common/links.js";
 import { button, card, empty, heading, note } from "../common/parts.js";
 import { homeVhost } from "../common/session.js";
 
-/** @import { Place, Topology } from "../map/topology.js" */
+/** @import { Topology } from "../map/topology.js" */
+/** @import { Place } from "../common/types.js" */
 /** @import { Page } from "../common/page.js" */
 
 /** @param {string} [id] A box's. @returns {Place | undefined} */
@@ -32,13 +33,24 @@ export function routingMap(page) {
   const select = (id) => {
     const place = placeOf(id);
     if (place?.kind === "exchange") probe.offer(place.name);
-    return page.setQuery({ selected: id });
+    return page.setQuery({ selected: id, reach: null });
   };
+
+  /** A box that is chosen by its name may be anywhere. */
+  let isSought = Boolean(page.query.selected);
+  /** @param {string} id */
+  const seek = (id) => {
+    isSought = true;
+    return select(id);
+  };
+  const reach = () => Math.min(Math.max(Math.floor(Number(page.query.reach)) || 1, 1), REACH_MAX);
+  const showMore = () =>
+    reach() < REACH_MAX && button("Show more", () => page.setQuery({ reach: reach() * 4 }), "small");
 
   const load = async () => {
     const trace = await probe.trace();
     const start = trace.route && placeOf(`exchange:${trace.route.exchanges[0]?.name ?? ""}`);
-    return { trace, topology: await loadTopology(vhost, placeOf(page.query.selected) ?? start, trace.route) };
+    return { trace, topology: await loadTopology(vhost, placeOf(page.query.selected) ?? start, trace.route, reach()) };
   };
 
   let revealed = "";
@@ -48,22 +60,30 @@ export function routingMap(page) {
     const graph = graphOf(topology, trace.route, selected);
     const place = graph.boxes.some(({ id }) => id === selected) ? placeOf(selected) : undefined;
     const lit = JSON.stringify([centre, graph.boxes.filter((box) => box.lit).map(({ id }) => id)]);
-    if (lit !== revealed) requestAnimationFrame(() => reveal(content));
+    if (isSought) requestAnimationFrame(() => revealChosen(content));
+    else if (lit !== revealed) requestAnimationFrame(() => reveal(content));
+    isSought = false;
     revealed = lit;
     const drawing = graph.boxes.length > 0 || centre ? picture(graph, selected, select) : lesson();
     return [
-      h("section", { class: "card" }, h("header", {}, verdict(vhost, trace), legend()), extent(topology), drawing),
+      h(
+        "section",
+        { class: "card" },
+        h("header", {}, verdict(vhost, trace), legend()),
+        extent(topology, showMore()),
+        drawing,
+      ),
       place && selection(vhost, place, topology, probe),
     ];
   });
 
   const actions = [
-    button("Find", () => find(vhost, select)),
-    button("Add exchange", () => declareExchange(vhost, (name) => select(`exchange:${name}`))),
-    button("Add queue", () => declareQueue(vhost, (name) => select(`queue:${name}`))),
+    button("Find", () => find(vhost, seek)),
+    button("Add exchange", () => declareExchange(vhost, (name) => seek(`exchange:${name}`))),
+    button("Add queue", () => declareQueue(vhost, (name) => seek(`queue:${name}`))),
     button("Add binding", () => bind(vhost, ends(placeOf(page.query.selected), page.query.exchange))),
   ];
-  return [heading("Routing map", { above: `Virtual host “${vhost}”`, actions }), probe.node, content];
+  return [heading("Routing map", { above: `Virtual host ${quoted(vhost)}`, actions }), probe.node, content];
 }
 
 /** The ends to offer for a new binding. @param {Place | undefined} place @param {string} [traced] An exchange. */
@@ -78,13 +98,14 @@ const lesson = () =>
     "Publishers send to an exchange, and bindings lead from there to queues. Add one of each, then type a routing key.",
   );
 
-/** @param {Topology} topology */
-function extent({ partial }) {
+/** @param {Topology} topology @param {HTMLElement | false} showMore */
+function extent({ partial }, showMore) {
   if (!partial) return false;
   const { centre, omitted } = partial;
-  const rest = omitted > 0 ? `, without ${count(omitted)} of its bindings` : "";
+  const rest = omitted > 0 ? `, without ${count(omitted)} of its neighbours` : "";
   return note(
-    `This virtual host is large, so the map shows what lies around ${exchangeName(centre.name)}${rest}. Choose a box to move there, or use Find.`,
+    `This virtual host is large, so the map shows what lies around ${exchangeName(centre.name)}${rest}. Choose a box to move there, or use Find. `,
+    omitted > 0 && showMore,
   );
 }
 
@@ -114,8 +135,8 @@ function find(vhost, select) {
     fields: [fieldRow(kind, name)],
     submit: "Show",
     async run() {
-      const found = await named([`${kind.read()}s`, vhost], [name.read()]);
-      if (found.length === 0) throw new Error(`There is no ${kind.read()} of that name.`);
+      if (!(await exists([`${kind.read()}s`, vhost], name.read())))
+        throw new Error(`There is no ${kind.read()} of that name.`);
       await select(`${kind.read()}:${name.read()}`);
     },
   });

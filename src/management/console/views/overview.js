@@ -1,6 +1,6 @@
-import { get } from "../common/api.js";
+import { get, within } from "../common/api.js";
 import { h } from "../common/dom.js";
-import { count, millis } from "../common/format.js";
+import { count, millis, quoted } from "../common/format.js";
 import { href } from "../common/links.js";
 import { card, code, columns, facts, heading, note, stats } from "../common/parts.js";
 import { percentileLines } from "../common/percentiles.js";
@@ -18,17 +18,17 @@ export function overview(page) {
   /** @returns {Promise<[Overview, (BrokerNode & { memory: Memory }) | undefined, Reactor[], void]>} */
   const load = () =>
     Promise.all([
-      get(["overview"]),
+      get(within("overview", page.vhost)),
       may("monitoring") ? get(["nodes", session.node], { memory: "true" }) : undefined,
       may("monitoring") ? get(["reactors"]) : [],
       history.load(page.vhost),
     ]);
 
   return page.live(load, ([broker, node, reactors]) => {
-    const scope = page.vhost && ` in “${page.vhost}”`;
+    const scope = page.vhost && ` in ${quoted(page.vhost)}`;
     return [
-      heading("Overview", { actions: history.spanChoice() }),
-      totals(broker),
+      heading("Overview", { above: page.vhost && `Virtual host ${quoted(page.vhost)}`, actions: history.spanChoice() }),
+      totals(broker, page.vhost),
       broker.object_totals.queues === 0 && firstSteps(page),
       columns(
         card(`Message rates${scope}`, history.ratesChart()),
@@ -47,14 +47,21 @@ export function overview(page) {
   });
 }
 
-/** @param {Overview} broker */
-function totals({ object_totals: number }) {
+/** @param {Overview} broker @param {string} vhost */
+function totals({ object_totals: number, queue_totals: messages }, vhost) {
+  /** @param {string} title @param {keyof Overview["object_totals"]} list @returns {[string, string, string]} */
+  const objects = (title, list) => [title, count(number[list]), href([list], { vhost })];
+  /** @param {string} title @param {keyof Overview["queue_totals"]} sort @returns {[string, string, string]} */
+  const held = (title, sort) => [title, count(messages[sort]), href(["queues"], { vhost, sort, reverse: true })];
   return stats([
-    ["Connections", count(number.connections), href(["connections"])],
-    ["Channels", count(number.channels), href(["channels"])],
-    ["Exchanges", count(number.exchanges), href(["exchanges"])],
-    ["Queues", count(number.queues), href(["queues"])],
-    ["Consumers", count(number.consumers), href(["consumers"])],
+    objects("Connections", "connections"),
+    objects("Channels", "channels"),
+    objects("Exchanges", "exchanges"),
+    objects("Queues", "queues"),
+    objects("Consumers", "consumers"),
+    held("Ready", "messages_ready"),
+    held("Unacked", "messages_unacknowledged"),
+    held("Delayed", "messages_delayed"),
   ]);
 }
 
@@ -63,7 +70,7 @@ function firstSteps({ vhost }) {
   const map = h("a", { href: href(["map"], { vhost }) }, "build a topology on the routing map");
   const definitions = may("administrator") && [
     ", or ",
-    h("a", { href: href(["definitions"]) }, "import RabbitMQ's definitions"),
+    h("a", { href: href(["definitions"], { vhost }) }, "import RabbitMQ's definitions"),
   ];
   return h("p", { class: "callout" }, "There are no queues yet. Connect an AMQP client, or ", map, definitions, ".");
 }

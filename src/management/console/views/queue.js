@@ -1,14 +1,27 @@
 import { bind, bindingTable } from "../actions/bindings.js";
-import { getMessages, publish } from "../actions/messages.js";
+import { fallbackLink, missingText } from "../actions/fallback.js";
+import { getMessages } from "../actions/get.js";
+import { publish } from "../actions/publish.js";
 import { repair } from "../actions/repair.js";
-import { remove } from "../common/api.js";
+import { deleteQueue, purge } from "../actions/destroy.js";
 import { features } from "../common/columns.js";
 import { h } from "../common/dom.js";
-import { confirm } from "../common/form.js";
 import { bytes, count, micros } from "../common/format.js";
-import { exchangeLink, go, policyLink } from "../common/links.js";
+import { go, policyLink } from "../common/links.js";
 import { shortList } from "../common/list.js";
-import { button, card, columns, crumbs, entries, facts, heading, note, state, stats } from "../common/parts.js";
+import {
+  button,
+  card,
+  caution,
+  columns,
+  crumbs,
+  entries,
+  facts,
+  heading,
+  note,
+  state,
+  stats,
+} from "../common/parts.js";
 import { peekCard } from "../common/peek.js";
 import { distributionChart, gainLines } from "../common/percentiles.js";
 import { session } from "../common/session.js";
@@ -26,12 +39,22 @@ export function queuePage(page, vhost, name) {
   const path = ["queues", vhost, name];
   /** @type {Watch<Queue>} */
   const watch = new Watch(page);
-  const messages = peekCard(vhost, path, { ready: "Ready", unacked: "Unacked", delayed: "Delayed" });
+  const messages = peekCard(page, vhost, path, { ready: "Ready", unacked: "Unacked", delayed: "Delayed" });
   const streamMessages = streamPeekCard(vhost, path);
-  const takers = takingActions(vhost, name);
+  /** @type {Queue | undefined} */
+  let known;
+  // A stream allows neither.
+  const takers = [
+    button("Get", () => getMessages(vhost, name)),
+    button("Purge", () => purge(vhost, name, known), "danger"),
+  ];
+  const deleter = button("Delete", () => deleteQueue(vhost, name, known), "danger");
 
   const load = async () => {
     const queue = await watch.load(path);
+    known = queue;
+    const { messages_ready: ready, messages_unacknowledged: unacked, messages_delayed: delayed } = queue;
+    messages.follow({ ready, unacked, delayed }, queue.consumers > 0);
     const isStream = queue.type === "stream";
     for (const taker of takers) taker.hidden = isStream;
     const bindings = await shortList(page, "bindings", [...path, "bindings"], (/** @type {Binding[]} */ rows) =>
@@ -44,11 +67,12 @@ export function queuePage(page, vhost, name) {
 
   const content = page.live(load, ({ queue, isStream, bindings, offsets }) => [
     warning(queue),
+    queue.dead_letter_exchange_missing && caution(missingText("dead-letter", queue.dead_letter_exchange ?? "")),
     isStream ? streamStats(queue) : queueStats(queue),
     columns(...charts(watch)),
     membersCard(queue),
     offsets,
-    isStream ? streamMessages : messages,
+    isStream ? streamMessages : messages.node,
     !isStream && columns(...waiting(queue, watch)),
     columns(
       card("Settings", settings(queue)),
@@ -63,7 +87,10 @@ export function queuePage(page, vhost, name) {
       consumerTable(queue.consumer_details, "queue") || note("None. Messages wait here until a client consumes them."),
     ),
   ]);
-  return [heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, takers) }), content];
+  return [
+    heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, [...takers, deleter]) }),
+    content,
+  ];
 }
 
 /** @param {Queue} queue */
@@ -86,35 +113,12 @@ function warning(queue) {
   return h("p", { class: "callout" }, text);
 }
 
-/** What takes messages out, which a stream does not allow. @param {string} vhost @param {string} name */
-function takingActions(vhost, name) {
-  const purge = () =>
-    confirm("Purge", "queue", name, "All its ready messages are thrown away.", async () => {
-      await remove(["queues", vhost, name, "contents"]);
-      return `Purged ${name}`;
-    });
-  return [button("Get", () => getMessages(vhost, name)), button("Purge", purge, "danger")];
-}
-
-/** @param {string} vhost @param {string} name @param {HTMLElement[]} takers */
-function actions(vhost, name, takers) {
-  const destroy = () =>
-    confirm(
-      "Delete",
-      "queue",
-      name,
-      "Its messages and bindings go with it, and its consumers are cancelled.",
-      async () => {
-        await remove(["queues", vhost, name]);
-        go(["queues"], { vhost });
-        return `Deleted ${name}`;
-      },
-    );
+/** @param {string} vhost @param {string} name @param {HTMLElement[]} destructive */
+function actions(vhost, name, destructive) {
   return [
     button("Show on map", () => go(["map"], { vhost, selected: `queue:${name}` })),
     button("Find and repair", () => repair(vhost, name)),
-    takers,
-    button("Delete", destroy, "danger"),
+    destructive,
     button("Publish", () => publish(vhost, "", { key: name }), "primary"),
   ];
 }
@@ -131,6 +135,7 @@ function charts(watch) {
   const depth = watch.chart("Queued messages", COUNTS, {
     Ready: (queue) => queue.messages_ready,
     Unacked: (queue) => queue.messages_unacknowledged,
+    Delayed: (queue) => queue.messages_delayed,
   });
   return [card("Message rates", rates), card("Queued messages", depth, watch.spanChoice())];
 }
@@ -166,7 +171,10 @@ function settings(queue) {
     ["Policy", policy ? policyLink(vhost, policy) : null],
     ["Operator policy", operatorPolicy ? policyLink(vhost, operatorPolicy) : false],
     ["In force", entries(queue.settings)],
-    ["Dead letters go to", typeof deadLetters === "string" && exchangeLink(vhost, deadLetters)],
+    [
+      "Dead letters go to",
+      typeof deadLetters === "string" && fallbackLink(vhost, deadLetters, queue.dead_letter_exchange_missing),
+    ],
     ...deduplication(queue),
     ["Size of bodies", bytes(queue.message_bytes)],
     ["Memory", bytes(queue.memory)],

@@ -27,6 +27,7 @@ export function queueList(page) {
         countColumn("Consumers", "consumers", true),
         countColumn("Ready", "messages_ready"),
         countColumn("Unacked", "messages_unacknowledged"),
+        countColumn("Delayed", "messages_delayed"),
         rateColumn("In", "publish"),
         rateColumn("Out", "deliver_get"),
         {

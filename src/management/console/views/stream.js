@@ -59,7 +59,13 @@ export async function offsetsCard(page, path) {
 /** Pages through a stream from any offset, and loads only when asked. @param {string} vhost @param {string[]} path */
 export function streamPeekCard(vhost, path) {
   const content = h("div", {}, note("Peeking starts at the offset, or at the oldest message without one."));
-  const start = h("input", { type: "number", min: 0, step: 1, placeholder: "Offset", "aria-label": "Offset" });
+  const start = h("input", {
+    inputmode: "numeric",
+    pattern: "\\d{1,15}",
+    title: "Digits only",
+    placeholder: "Offset",
+    "aria-label": "Offset",
+  });
 
   /** @param {StreamPeek} peek */
   const draw = ({ items, offset, first_offset: first, next_offset: next }) => {
@@ -93,7 +99,7 @@ export function streamPeekCard(vhost, path) {
   const search = h("form", { class: "offset" }, start, h("button", { type: "submit", class: "small" }, "Peek"));
   search.addEventListener("submit", (event) => {
     event.preventDefault();
-    void load(start.valueAsNumber || 0);
+    void load(Number(start.value));
   });
   return card("Messages", content, search);
 }

@@ -2,8 +2,10 @@ import { QUEUE_TYPES } from "../actions/declare.js";
 import { permissionCards } from "../actions/permissions.js";
 import { get, put, refuseIfTaken, remove } from "../common/api.js";
 import { countColumn, rateColumn } from "../common/columns.js";
-import { choiceField, fieldRow, textField } from "../common/fields.js";
-import { confirm, openForm } from "../common/form.js";
+import { latest, withEditedTags, withEdits } from "../common/edit.js";
+import { choiceField, fieldRow, newNameField, textField } from "../common/fields.js";
+import { confirm, openForm, recounted } from "../common/form.js";
+import { plural, quoted, visible } from "../common/format.js";
 import { go, vhostLink } from "../common/links.js";
 import { pagedList } from "../common/list.js";
 import { badge, badges, button, card, columns, crumbs, empty, facts, heading, muted } from "../common/parts.js";
@@ -30,6 +32,7 @@ export function vhostList(page) {
         { title: "Description", minor: true, cell: (vhost) => [muted(vhost.description), " ", tagBadges(vhost)] },
         countColumn("Ready", "messages_ready"),
         countColumn("Unacked", "messages_unacknowledged"),
+        countColumn("Delayed", "messages_delayed"),
         rateColumn("Publish", "publish"),
         rateColumn("Deliver", "deliver_get"),
       ],
@@ -37,6 +40,11 @@ export function vhostList(page) {
     }),
   ];
 }
+
+/** @param {Vhost | undefined} vhost */
+const lossText = (vhost) =>
+  "All its queues, messages, exchanges, policies and permissions go with it, and its connections are closed." +
+  (vhost?.messages === undefined ? "" : ` Its queues hold ${plural(vhost.messages, "message")}.`);
 
 /** @param {Page} page @param {string} name */
 export function vhostPage(page, name) {
@@ -46,11 +54,11 @@ export function vhostPage(page, name) {
       "Delete",
       "virtual host",
       name,
-      "All its queues, messages, exchanges, policies and permissions go with it.",
+      recounted(() => get(["vhosts", name]), lossText),
       async () => {
         await remove(["vhosts", name]);
         go(["vhosts"]);
-        return `Deleted ${name}`;
+        return `Deleted ${quoted(name)}`;
       },
     );
   const load = async () => {
@@ -77,7 +85,7 @@ export function vhostPage(page, name) {
           ["Default queue type", queueType(vhost)],
           ["Deletion", vhost.protected_from_deletion && "protected"],
         ]),
-        button("Edit", () => saveVhost(vhost), "small"),
+        button("Edit", async () => saveVhost(await latest(["vhosts"], name)), "small"),
       ),
       permissions,
     ]),
@@ -86,21 +94,33 @@ export function vhostPage(page, name) {
 
 /** @param {Vhost} [old] */
 function saveVhost(old) {
-  const name = textField("Name", { required: true, value: old?.name });
+  const name = newNameField("Name", { value: old?.name });
   const description = textField("Description", { value: old?.description });
   const tags = textField("Tags", { value: old?.tags.join(", "), hint: "Separated by commas." });
   const type = choiceField("Default queue type", QUEUE_TYPES, { value: queueType(old) });
-  openForm(old ? `Edit ${old.name}` : "Add a virtual host", {
+  const read = () => ({ description: description.read(), default_queue_type: type.read() });
+  const readTags = () =>
+    tags
+      .read()
+      .split(",")
+      .map((tag) => tag.trim())
+      .filter(Boolean);
+  const [opened, openedTags] = [read(), readTags()];
+  openForm(old ? `Edit ${visible(old.name)}` : "Add a virtual host", {
     fields: [!old && name, description, fieldRow(tags, type)],
     submit: old ? "Save" : "Add virtual host",
     async run() {
-      if (!old) await refuseIfTaken(["vhosts"], name.read());
-      await put(["vhosts", name.read()], {
-        description: description.read(),
-        tags: tags.read(),
-        default_queue_type: type.read(),
-      });
-      return `Saved ${name.read()}`;
+      if (old) {
+        /** @type {Vhost} */
+        const current = await latest(["vhosts"], old.name);
+        // The broker keeps what is left out.
+        const edits = withEdits({}, opened, read());
+        await put(["vhosts", old.name], { ...edits, tags: withEditedTags(current.tags, openedTags, readTags()) });
+      } else {
+        await refuseIfTaken(["vhosts"], name.read());
+        await put(["vhosts", name.read()], { ...read(), tags: readTags() });
+      }
+      return `Saved ${quoted(old?.name ?? name.read())}`;
     },
   });
 }

@@ -1,11 +1,9 @@
-// Publishing messages, and getting them from a queue.
+// Publishing a message.
 
 import { post } from "../common/api.js";
-import { h, replace } from "../common/dom.js";
 import {
   areaField,
   checkField,
-  choiceField,
   fieldRow,
   filledIn,
   folded,
@@ -16,9 +14,8 @@ import {
 import { openForm } from "../common/form.js";
 import { exchangeName, plural } from "../common/format.js";
 import { exchangeSegment } from "../common/links.js";
-import { messageView } from "../common/message.js";
 
-/** @import { Message, Table } from "../common/types.js" */
+/** @import { Table } from "../common/types.js" */
 
 /** @param {string} vhost @param {string} exchange @param {{ key?: string, headers?: Table }} [given] */
 export function publish(vhost, exchange, given = {}) {
@@ -27,6 +24,7 @@ export function publish(vhost, exchange, given = {}) {
   const persistent = checkField("Persistent", { checked: true });
   const base64 = checkField("The body is in Base64");
   const headers = tableField("Headers", "header", given.headers);
+  const expiration = numberField("Expiration (ms)");
   const properties = {
     content_type: textField("Content type"),
     content_encoding: textField("Content encoding"),
@@ -34,7 +32,7 @@ export function publish(vhost, exchange, given = {}) {
     correlation_id: textField("Correlation ID"),
     reply_to: textField("Reply to"),
     type: textField("Type"),
-    expiration: textField("Expiration (ms)", { inputmode: "numeric" }),
+    expiration: { node: expiration.node, read: () => expiration.read()?.toString() },
     priority: numberField("Priority"),
     app_id: textField("App ID"),
     user_id: textField("User ID"),
@@ -55,40 +53,6 @@ export function publish(vhost, exchange, given = {}) {
       });
       if (!routed) throw new Error("It was published, but reached no queue. The routing map shows why.");
       return `Published ${plural(++sent, "message")}.`;
-    },
-  });
-}
-
-/** @param {string} vhost @param {string} queue */
-export function getMessages(vhost, queue) {
-  const number = numberField("How many", { value: 1, min: 1, required: true });
-  const mode = choiceField("Afterwards", [
-    ["ack_requeue_true", "Put them back"],
-    ["ack_requeue_false", "Remove them for good"],
-    ["reject_requeue_false", "Reject them, as dead letters"],
-  ]);
-  const warning = h(
-    "p",
-    { class: "muted" },
-    "Getting is a real delivery: what goes back is marked as redelivered. To only look, peek.",
-  );
-  const results = h("div", { class: "card results" });
-  openForm("Get messages", {
-    fields: [{ node: warning }, fieldRow(number, mode), { node: results }],
-    submit: "Get",
-    repeats: true,
-    async run() {
-      /** @type {Message[]} */
-      const messages = await post(["queues", vhost, queue, "get"], {
-        count: number.read(),
-        ackmode: mode.read(),
-        encoding: "auto",
-      });
-      replace(
-        results,
-        messages.map((message, index) => messageView(vhost, message, index + 1, index === 0)),
-      );
-      return messages.length > 0 ? `Got ${plural(messages.length, "message")}.` : "No message is ready.";
     },
   });
 }
