@@ -16,6 +16,9 @@ consoleTest("drops are counted, name a message, and outlast a flood", async ({ p
     ...["unroutable", "returned", "1", "typo", "m-1"],
   ]);
 
+  await page.setViewportSize({ width: 375, height: 700 });
+  await sees(rows.last(), "guest on 127.0.0.1");
+
   await channel.assertQueue("late");
   await channel.bindQueue("late", "amq.headers", "", { a: "b" });
   await follow(rows.last(), "See why");

@@ -10,9 +10,11 @@ mod migrate;
 mod offsets;
 mod output;
 mod password;
+mod ping;
 mod progress;
 mod recover;
 mod repair;
+mod top;
 mod trace;
 mod view;
 
@@ -23,8 +25,10 @@ use crate::server::Error;
 impl Command {
     pub fn run(&self) -> Result<(), Error> {
         match self {
+            Self::Ping(command) => ping::ping(command),
             Self::Status(status) => view::status(status),
             Self::List(list) => view::list(list),
+            Self::Top(command) => top::top(command),
             Self::Explain(explain) => view::explain(explain),
             Self::Add(add) => match &add.addition {
                 Addition::User(user) => change::add_user(user),

@@ -24,7 +24,7 @@ enum Scope {
 }
 
 /// Each kind, with the columns that its table has by default.
-const KINDS: [(&str, Scope, &str); 19] = [
+const KINDS: [(&str, Scope, &str); 20] = [
     ("queues", Scope::After, "vhost,name,messages_ready,messages_unacknowledged,consumers,durable,policy"),
     ("exchanges", Scope::After, "vhost,name,type,durable,auto_delete,internal,policy"),
     ("bindings", Scope::After, "vhost,source,destination_type,destination,routing_key,arguments"),
@@ -43,11 +43,13 @@ const KINDS: [(&str, Scope, &str); 19] = [
     ("federation-links", Scope::After, "vhost,id,exchange,queue,upstream,uri,status,forwarded,error"),
     ("parameters", Scope::Filtered, "vhost,component,name,value"),
     ("drops", Scope::After, "vhost,reason,count,returned,exchange,routing_key,queue,message_id,sender"),
+    ("stalls", Scope::Global, "time,length,cause,reactor,queue,detail"),
     ("reactors", Scope::Global, "reactor,core,busy,connections,queues,turn.p99,socket_to_socket.p99,sync.p99"),
 ];
 
 /// In a cluster, the usual table of these kinds also has the node.
-const KINDS_ON_A_NODE: [&str; 6] = ["queues", "connections", "channels", "shovels", "federation-links", "reactors"];
+const KINDS_ON_A_NODE: [&str; 7] =
+    ["queues", "connections", "channels", "shovels", "federation-links", "reactors", "stalls"];
 
 pub fn list(list: &List) -> Result<(), Error> {
     let (kind, scope, usual) =
@@ -104,8 +106,20 @@ pub fn status(status: &Status) -> Result<(), Error> {
         node["memory"] = api.get(&path("nodes", &[&cell(&node["name"]), "memory"]))?["memory"].take();
     }
     if status.json {
-        return print(&output::json(&json!({"overview": overview, "node": node})));
+        print(&output::json(&json!({"overview": overview, "node": node})))?;
+    } else {
+        print_status(&overview, &node, nodes)?;
     }
+    let with_alarm = nodes.iter().filter(|node| node["mem_alarm"] == true || node["disk_free_alarm"] == true);
+    match with_alarm.map(summarise).collect::<Vec<_>>() {
+        alarms if status.fail_on_alarm && !alarms.is_empty() => {
+            Err(Error::new(format!("publishers are blocked: {}", alarms.join(", "))))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_status(overview: &Value, node: &Value, nodes: &[Value]) -> Result<(), Error> {
     let size = |name: &str| node[name].as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string());
     let listener = |listener: &Value| format!("{} {}", cell(&listener["protocol"]), listener["port"]);
     let listeners = items(&overview["listeners"]).iter().filter(|listener| listener["node"] == node["name"]);

@@ -8,6 +8,7 @@ use super::queues;
 use super::request::ApiRequest;
 use crate::amqp::{Properties, text};
 use crate::client::login::Login;
+use crate::context::tracer::Action;
 use crate::ids::QueueAddress;
 use crate::management::http::error::{Error, Reply, Result, ok};
 use crate::management::http::fields::Fields;
@@ -163,12 +164,13 @@ async fn fetch(
 }
 
 /// Tells the traces and the firehose, which hear of other gets from their channels.
-fn trace_get(request: &ApiRequest, queue: QueueAddress, got: &[(Delivery, u32)], then: Option<Disposition>) {
+fn trace_get(request: &ApiRequest, queue: QueueAddress, got: &[(Delivery, u32)], then: Option<&Action>) {
     let Ok(vhost) = request.vhost(&request.node.catalog()).map(|(key, _)| key) else { return };
     for slice in got.chunks(RUN_MAX) {
         let messages: Vec<_> = slice.iter().map(|(it, _)| (it.message.clone(), it.redelivered)).collect();
-        let login = Login { user: request.user.name.clone(), vhost };
-        let visit = ExternalCommand::Visit(Box::new(move |shard| shard.trace_get(queue.key, &login, &messages, then)));
+        let (login, then) = (Login { user: request.user.name.clone(), vhost }, then.cloned());
+        let visit =
+            ExternalCommand::Visit(Box::new(move |shard| shard.trace_get(queue.key, &login, &messages, then.as_ref())));
         request.node.reactors.send_to_shard(queue.reactor, visit);
     }
 }
@@ -177,18 +179,23 @@ pub async fn get(request: ApiRequest) -> Reply {
     let (queue, input) = (queues::find_readable(&request)?, request.input()?);
     let (count, format) = (required("count", input.integer("count")?)?, PayloadFormat::read(&input, usize::MAX)?);
     let (mut mode, disposition) = match input.required_text("ackmode")? {
-        "ack_requeue_false" => (GetAckMode::NoAck, Disposition::Ack),
-        "ack_requeue_true" => (GetAckMode::NewConsumer(None), Disposition::Returned),
-        "reject_requeue_true" => (GetAckMode::NewConsumer(None), Disposition::Failed),
-        "reject_requeue_false" => (GetAckMode::NewConsumer(None), Disposition::Discard),
+        "ack_requeue_false" => (GetAckMode::NoAck, None),
+        "ack_requeue_true" => (GetAckMode::NewConsumer(None), Some(Disposition::Returned)),
+        "reject_requeue_true" => (GetAckMode::NewConsumer(None), Some(Disposition::Failed)),
+        "reject_requeue_false" => (GetAckMode::NewConsumer(None), Some(Disposition::Discard)),
+        // Closing the consumer puts them back as unseen, which neither counts against a delivery limit nor delays them.
+        "put_back" => (GetAckMode::NewConsumer(None), None),
         other => {
-            return Err(Error::bad(format!("'ackmode' must be {{ack,reject}}_requeue_{{true,false}}, got '{other}'")));
+            let modes = "{ack,reject}_requeue_{true,false} or put_back";
+            return Err(Error::bad(format!("'ackmode' must be {modes}, got '{other}'")));
         }
     };
     let got = fetch(&request, queue, count, &mut mode).await?;
-    trace_get(&request, queue, &got, (!matches!(mode, GetAckMode::NoAck)).then_some(disposition));
+    let settled = || disposition.map_or(Action::Requeued { reason: "put_back".into() }, Action::from);
+    trace_get(&request, queue, &got, matches!(mode, GetAckMode::Consumer(_)).then(settled).as_ref());
     if let GetAckMode::Consumer(consumer) = mode {
-        for settlement in [Settlement::UpTo(DeliveryNumber::MAX, disposition), Settlement::Close { last_seen: None }] {
+        let all = disposition.map(|disposition| Settlement::UpTo(DeliveryNumber::MAX, disposition));
+        for settlement in all.into_iter().chain([Settlement::Close { last_seen: None }]) {
             request
                 .node
                 .reactors

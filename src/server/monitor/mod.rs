@@ -3,6 +3,7 @@
 //! It gives each reactor a [`budget`] of memory for messages, and lowers that as the process nears its limit. When
 //! memory or disk space runs low all the same it raises an *alarm*, on which the reactors block publishers, and it
 //! clears the alarm when there is enough again. Its readings go into [`Gauges`], which the HTTP API and the metrics show.
+//! With each reading it also has the [`StallLog`] take in what has been reported.
 //!
 //! It never waits for a reactor, because a reactor that is slow to answer may be the very one that is filling memory.
 
@@ -19,13 +20,15 @@ use self::alarm_log::{AlarmLog, Reading};
 use self::budget::Budget;
 pub use self::budget::full_budget;
 use self::process_memory::ProcessMemory;
-pub use self::process_memory::memory_limit;
+pub use self::process_memory::{available_memory, memory_limit};
 use super::Config;
+use crate::clock::Clock;
 use crate::context::Alarms;
 use crate::context::events::{Event, EventSink};
 use crate::management::Gauges;
 use crate::reactor::ReactorHandle;
 use crate::shard::ExternalCommand;
+use crate::stalls::StallLog;
 use crate::store::{self, Disk};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -41,6 +44,8 @@ pub struct Monitor {
     alarms: Alarms,
     log: AlarmLog,
     events: Option<EventSink>,
+    stalls: Arc<StallLog>,
+    clock: Clock,
 }
 
 impl Monitor {
@@ -49,6 +54,8 @@ impl Monitor {
         reactor_handles: Arc<[Arc<ReactorHandle>]>,
         stores: Vec<Arc<store::Gauges>>,
         events: Option<EventSink>,
+        stalls: Arc<StallLog>,
+        clock: Clock,
     ) -> Result<Self, sysinfo::Error> {
         let memory = ProcessMemory::new(config, reactor_handles.clone())?;
         let (memory_limit, disk_free_limit) = (memory.limit, config.disk_free_limit);
@@ -62,6 +69,8 @@ impl Monitor {
             events,
             gauges,
             reactor_handles,
+            stalls,
+            clock,
         })
     }
 
@@ -96,6 +105,7 @@ impl Monitor {
             self.memory.limit_pools(bytes / 4);
         }
         self.log.update(Reading { alarms, memory_used, disk_free });
+        self.stalls.update(self.clock.now(), alarms.memory, alarms.disk);
     }
 
     fn announce(&self, source: &str, was_on: bool, is_on: bool) {

@@ -23,16 +23,17 @@ function placeOfDeath({ vhost, queue, exchange, routing_key: key, headers }) {
 export function dropTable(page, drops) {
   return table(
     [
-      { title: "Latest", minor: true, cell: (drop) => muted(clock(drop.timestamp)) },
+      { title: "Latest", cell: (drop) => muted(clock(drop.timestamp)) },
       { title: "Reason", cell: (drop) => [badge(drop.reason, "warn"), drop.returned && [" ", badge("returned")]] },
       { title: "Count", numeric: true, cell: (drop) => count(drop.count) },
       vhostColumn(page),
-      { title: "Exchange", minor: true, cell: (drop) => exchangeName(drop.exchange) },
+      { title: "Exchange", cell: (drop) => exchangeName(drop.exchange) },
       { title: "Routing key", cell: (drop) => code(drop.routing_key) },
       { title: "Queue", cell: placeOfDeath },
       { title: "Message id", cell: (drop) => drop.message_id !== null && code(drop.message_id) },
       { title: "Sender", cell: (drop) => muted(drop.sender) },
     ],
     drops,
+    { stacked: true },
   );
 }
