@@ -55,6 +55,19 @@ def test_a_destination_that_keeps_failing_uses_up_no_deliveries_of_the_source(he
     assert here.ch.take("out").text == "m"
 
 
+def test_a_destination_with_an_alarm_blocks_the_shovel_until_that_is_over(here, there):
+    fill(here.ch, "in", numbered(10))
+    fill(there.ch, "out")
+    there.config = "disk_free_limit = 1_000_000_000_000_000"
+    there.crash()
+    here.shovel(QUEUES | {"dest-uri": there.uri})
+    assert here.shovel_is("blocked", "disk")["forwarded"] == 0
+    there.config = ""
+    there.crash()
+    assert texts(there.ch.take("out") for _ in range(10)) == numbered(10)
+    here.shovel_is("running")
+
+
 def test_a_deleted_destination_queue_is_declared_again(here):
     here.shovel(QUEUES | {"dest-queue-args": {"x-max-length": 9}})
     here.shovel_is("running")
