@@ -64,8 +64,12 @@ def test_every_kind_fills_its_columns(broker, channel):
         broker.admin("add", "policy", "cap", ".", '{"max-length": 5}', *flags)
     limits = {"topic_permissions": [{"user": "guest", "vhost": "/", "exchange": "x", "write": "", "read": ""}]}
     broker.admin("import", stdin=json.dumps(limits))
+    ends = {"src-uri": "amqp://", "src-queue": "in", "dest-uri": "amqp://", "dest-queue": "out"}
+    broker.admin("add", "shovel", "s", json.dumps(ends))
+    broker.admin("add", "upstream", "up", '{"uri": "amqp://", "exchange": "amq.fanout"}')
+    broker.admin("add", "policy", "federate", "^amq.topic$", '{"federation-upstream": "up"}', "--priority", "1")
     # What nothing here has given a value.
-    unset = {"policy", "client_properties.connection_name", "queue", "core", "sync.p99"}
+    unset = {"policy", "client_properties.connection_name", "queue", "core", "sync.p99", "reason", "error"}
     for kind in refusal(broker.attempt("list", "nothing")).split("there are ")[1].strip().split(", "):
         heading = broker.admin("list", kind).splitlines()[0].split()
         for found in broker.list(kind)[:1]:

@@ -152,6 +152,17 @@ def test_an_importer_may_enter_the_new_vhosts_of_links(here):
     assert [it["vhost"] for it in here.get("permissions")] == ["/", "a"]
 
 
+def test_a_migrated_link_runs_in_a_vhost_where_the_login_had_no_permissions(here, there):
+    there.user("clerk", "administrator")
+    file = {"vhosts": [{"name": "shop"}], "parameters": [shovel_entry("shop")]}
+    there.api("POST", "definitions", file, auth=("clerk", "sesame"))
+    there.shovel_is("running")
+    result = here.broker.attempt("migrate", "--from", f"http://guest:guest@{there.http_address}")
+    assert result.returncode == 0 and "user 'guest' is given every permission in vhost 'shop'" in result.stderr
+    here.shovel_is("running")
+    assert here.get("permissions/shop/guest")["read"] == ".*"
+
+
 def test_an_administrators_shovel_keeps_the_user_id(here):
     here.user("clerk")
     fill(here.channel(login="clerk:sesame"), "in", ["m"], user_id="clerk")
