@@ -118,6 +118,8 @@ def test_who_may_make_a_link_and_whose_rights_it_has(here):
 
     here.shovel(value | {"src-queue": "own-in"}, auth=maker)
     assert here.ch.take("own-out").text == "own"
+    # A get can come before the confirm, which the failure below would then cut off.
+    eventually(lambda: total(here, "own-in") == 0)
     here.ch.put("own-in", "forged", user_id="guest")
     here.shovel_is("terminated", "user_id")
     here.api("DELETE", "users/maker")
