@@ -38,6 +38,7 @@ mod context;
 pub mod fuzzing;
 mod ids;
 mod links;
+mod logging;
 mod management;
 mod message;
 mod protocol;

@@ -7,6 +7,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::definition::Change;
+use crate::logging::Actor;
 
 const CHUNK_LEN: usize = if cfg!(test) { 4 } else { 64 };
 
@@ -32,6 +33,14 @@ impl Drop for Chunk {
 pub struct Changes {
     chunk: Option<Arc<Chunk>>,
     position: usize,
+    /// Who has made them, if this node is to log them.
+    pub author: Option<Arc<Actor>>,
+}
+
+impl Changes {
+    pub fn with_author(self, author: Option<Actor>) -> Self {
+        Self { author: author.map(Arc::new), ..self }
+    }
 }
 
 impl Iterator for Changes {
@@ -42,7 +51,7 @@ impl Iterator for Changes {
         let change = chunk.changes[self.position].clone();
         self.position += 1;
         if self.position == chunk.changes.len() {
-            *self = Self { chunk: chunk.next.get().cloned(), position: 0 };
+            (self.chunk, self.position) = (chunk.next.get().cloned(), 0);
         }
         Some(change)
     }
@@ -68,7 +77,7 @@ impl ChangesBuilder {
         if !self.open.is_empty() {
             self.close_chunk();
         }
-        Changes { chunk: self.first, position: 0 }
+        Changes { chunk: self.first, position: 0, author: None }
     }
 
     fn close_chunk(&mut self) {

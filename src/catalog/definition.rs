@@ -426,7 +426,7 @@ impl Definition {
 
     /// Whether it is a queue, a binding or an exchange that is not built in. Only those are refused when memory or disk
     /// is short, so that an operator can still add the vhost, user or policy that it takes to put things right.
-    pub(super) fn is_declared_by_clients(&self) -> bool {
+    pub fn is_declared_by_clients(&self) -> bool {
         match self {
             Self::Exchange(exchange) => !exchange.name.is_empty() && !exchange.name.starts_with(b"amq."),
             other => matches!(other, Self::Queue(_) | Self::Binding(_)),

@@ -10,6 +10,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Flags, VERSION, settings};
+use crate::logging::{Actor, Via, audit};
 use crate::server::{Certificates, ClusterNode, Error, PeerCertificates, Server, Service};
 use crate::system;
 
@@ -47,7 +48,7 @@ pub fn serve(flags: Flags, release_freed_memory: fn()) -> Result<(), Error> {
     }));
     let (mut config, log) = settings::configure(flags)?;
     config.release_freed_memory = Some(release_freed_memory);
-    let _flush_at_exit = log.start().map_err(Error::new)?;
+    let _flush_at_exit = log.start(&config.data_dir).map_err(Error::new)?;
     system::raise_descriptor_limit();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::new)?;
     let Some(cluster) = &config.cluster else {
@@ -83,5 +84,6 @@ fn wait_for_stop(signals: &mut Signals, certificates: Option<&Certificates>, of_
             None => {}
         }
     }
+    audit!(Actor { cause: Some("signal"), ..Actor::without_user(Via::Broker) }, "broker.stopping");
     notify_systemd(NotifyState::Stopping);
 }

@@ -21,6 +21,8 @@ mod single_publish;
 pub mod topology;
 mod transaction;
 
+use std::net::IpAddr;
+
 pub use self::affinity::Affinity;
 pub use self::channel::Channel;
 pub use self::confirms::{EnqueueOutcome, EnqueueResults};
@@ -65,6 +67,9 @@ pub struct Client {
 pub struct ClientOptions {
     /// For logs, and for the list of dropped messages.
     pub connection_name: String,
+    /// For audit lines: its address, and the name that it has given itself.
+    pub from: IpAddr,
+    pub own_name: Option<Name>,
     pub properties_max: PropertiesMax,
     /// A new prefetch also reaches the consumers that are running. Celery expects that.
     pub live_prefetch: bool,
@@ -98,6 +103,10 @@ impl Client {
             unfinished_bytes: 0,
             _permits: permits,
         })
+    }
+
+    pub fn vhost_name(&self) -> &Name {
+        &self.vhost_name
     }
 
     /// What its exclusive queues know it by.

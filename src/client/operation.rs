@@ -61,6 +61,22 @@ pub enum Operation {
     Close,
 }
 
+impl Operation {
+    /// The queue that it names, if any.
+    pub fn queue(&self) -> Option<&Name> {
+        match self {
+            Self::DeclareQueue(QueueRequest { name, .. })
+            | Self::CheckQueue(name)
+            | Self::DeleteQueue { name, .. }
+            | Self::Purge(name)
+            | Self::Consume(ConsumeRequest { queue: name, .. })
+            | Self::Get { queue: name, .. } => Some(name),
+            Self::Bind(binding) | Self::Unbind(binding) if !binding.to_exchange => Some(&binding.destination),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct ConsumeRequest {
     pub queue: Name,

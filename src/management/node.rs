@@ -35,6 +35,7 @@ use crate::cluster::{PeerState, View};
 use crate::ids::{NodeNumber, QueueAddress, QueueId};
 use crate::links::Supervisor;
 use crate::links::client::Dialler;
+use crate::logging::Actor;
 use crate::queue::{Answer, Request};
 use crate::shard::report::MemoryReport;
 use crate::store::backup::LiveDisk;
@@ -228,8 +229,8 @@ impl Node {
         self.define_as(None, commands).await
     }
 
-    /// The same, with the user whom the events are to name.
-    pub async fn define_as(&self, user: Option<&Name>, mut commands: Vec<DefinitionCommand>) -> Result<Outcome> {
+    /// The same, with the actor whom the audit lines and the events are to name.
+    pub async fn define_as(&self, actor: Option<Actor>, mut commands: Vec<DefinitionCommand>) -> Result<Outcome> {
         let given = commands.len();
         if self.peers.is_some() {
             let catalog = self.catalog();
@@ -237,7 +238,7 @@ impl Node {
             commands.splice(..0, expectations);
         }
         let added = commands.len() - given;
-        let outcome = self.reactors.define(user.filter(|_| self.events.is_some()).cloned(), commands).await;
+        let outcome = self.reactors.define(actor, commands).await;
         self.catch_up();
         let mut refusal = match outcome? {
             Ok(is_new) => return Ok(Ok(is_new)),

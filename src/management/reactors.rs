@@ -9,11 +9,12 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::http::error::{Error, Result};
-use crate::amqp::{Name, ReplyCode};
+use crate::amqp::ReplyCode;
 use crate::catalog::{DefinitionCommand, Outcome};
 use crate::client::login::Login;
 use crate::cluster::queue_groups::GroupReport;
 use crate::ids::{ExchangeKey, QueueAddress, QueueId, VhostKey};
+use crate::logging::Actor;
 use crate::message::{Message, StreamMessage};
 use crate::queue::{Answer, Request};
 use crate::reactor::ReactorHandle;
@@ -54,10 +55,10 @@ impl Reactors {
         self.call(queue.reactor, |reply| ExternalCommand::Request { queue: queue.key, request, reply }).await
     }
 
-    /// `user` is for the event exchange.
-    pub async fn define(&self, user: Option<Name>, commands: Vec<DefinitionCommand>) -> Result<Outcome> {
-        let compose = |reply| match user {
-            Some(user) => ExternalCommand::Visit(Box::new(move |shard| shard.define_as(user, commands, reply))),
+    /// Without an actor, the broker itself is behind it.
+    pub async fn define(&self, actor: Option<Actor>, commands: Vec<DefinitionCommand>) -> Result<Outcome> {
+        let compose = |reply| match actor {
+            Some(actor) => ExternalCommand::Visit(Box::new(move |shard| shard.define_as(actor, commands, reply))),
             None => ExternalCommand::Define { commands: commands.into(), declarer: None, reply },
         };
         self.call(0, compose).await

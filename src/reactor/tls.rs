@@ -13,6 +13,7 @@ use arc_swap::ArcSwap;
 use rustls::{Connection, IoState, ServerConfig, ServerConnection};
 
 use super::certificate_user::UserFrom;
+use crate::logging::target::CONNECTION_ERRORS;
 use crate::protocol::TlsInfo;
 use crate::protocol::amqp091::OutputBuffer;
 
@@ -44,7 +45,7 @@ impl Acceptor {
 
 pub fn log_failure(client: Option<SocketAddr>, error: &io::Error) {
     let client = client.map(tracing::field::display);
-    tracing::warn!(client, error = error.to_string(), "closing a connection: TLS failed");
+    tracing::warn!(target: CONNECTION_ERRORS, client, error = error.to_string(), "closing a connection: TLS failed");
 }
 
 /// What a handshake waits for.

@@ -136,9 +136,10 @@ impl<'a> ClusterNode<'a> {
         let (observer, commits_since_start) = copy_commits(observer);
         let notify = Box::new(self.forward(Event::FromGroup));
         let start = ClusterStart { status: status.clone(), peers: cluster.peers.clone(), notify };
-        let Recovered { stored, reactors, group_store } =
+        let Recovered { stored, reactors, group_store, found } =
             startup::recover(directory, &resources.settings(config), Some(start), observer, &mut random)?;
         let mut threads = Threads::spawn(config, resources, reactors, clock_watcher)?;
+        threads.stop_line = Some(found.log_start());
         threads.spawn_group_store(group_store)?;
         peer_handle.serve_reactors(threads.reactor_handles.clone());
         let gauges = threads.spawn_monitor(config)?;

@@ -10,6 +10,7 @@ use serde::de::IgnoredAny;
 
 use super::{Config, Error, FirstUser, text_file};
 use crate::catalog::{Catalog, Change, Definition, DefinitionCommand, Exchange, MemoryLimit, Refusal, Vhost};
+use crate::logging::{Actor, Via};
 use crate::management::definitions::report::Report;
 use crate::management::definitions::{self, Entries, Plan};
 
@@ -111,7 +112,7 @@ impl<'a> FirstDefinitions<'a> {
 
 impl Explanation<'_> {
     pub fn log_success(&self) {
-        self.0.iter().for_each(|(_, _, report)| report.log());
+        self.0.iter().for_each(|(path, _, report)| report.log(&Actor::without_user(Via::Start), None, Some(path)));
     }
 
     pub fn error(&self, refusal: &Refusal) -> Error {

@@ -17,6 +17,7 @@ mod listeners;
 mod monitor;
 mod private_key;
 mod resources;
+mod start_and_stop;
 pub mod startup;
 pub mod text_file;
 mod threads;
@@ -33,8 +34,8 @@ pub use self::config::Config;
 pub use self::error::Error;
 use self::first_definitions::FirstDefinitions;
 pub use self::first_user::FirstUser;
-use self::listeners::Listeners;
 pub use self::listeners::Service;
+use self::listeners::{Listeners, ReservedPorts};
 use self::resources::Resources;
 pub use self::resources::random;
 use self::startup::Recovered;
@@ -70,7 +71,7 @@ impl Server {
         let directory = Directory::open(Arc::new(disk.clone()), &config.data_dir).map_err(Error::new)?;
         disk.remove_leftovers();
         let clock_watcher = ClockWatcher::start(directory.clock_record())?;
-        let Recovered { stored, reactors, group_store } =
+        let Recovered { stored, reactors, group_store, found } =
             startup::recover(directory, &resources.settings(config), None, observer, &mut random)?;
         let mut threads = Threads::spawn(config, &resources, reactors, clock_watcher)?;
         threads.spawn_group_store(group_store)?;
@@ -81,6 +82,9 @@ impl Server {
         let is_link = |it: &Definition| matches!(it, Definition::Parameter(it) if is_of_links(&it.component));
         let has_links = stored.iter().map(Change::definition).chain(new).any(is_link);
         drop(first_definitions);
+        // A start that would fail for a port that is taken is to change and to log nothing.
+        drop(ReservedPorts::new(&config.listeners())?);
+        threads.stop_line = Some(found.log_start());
         // A change of definitions is answered only once every reactor has applied it. So this also waits until all have
         // started, and must be done even if there is nothing to define.
         let (sender, outcome) = mpsc::channel();

@@ -12,6 +12,7 @@ use std::num::{NonZeroU64, NonZeroU128};
 use std::sync::Arc;
 
 use super::Error;
+use super::start_and_stop::Found;
 use crate::catalog::{self, Change, DefinitionsWriter, Members, MemoryLimit, QueueType, Replica};
 use crate::cluster::founding::Entry;
 use crate::cluster::group::{self, Notice};
@@ -19,6 +20,7 @@ use crate::cluster::handshake::VERSION;
 use crate::cluster::{ClusterStatus, Identity, Peer, Standing, View};
 use crate::context::PendingDefinition;
 use crate::ids::{ClusterId, MemberId, QueueId};
+use crate::logging::{Actor, Via, audit};
 use crate::message::IdMemory;
 use crate::shard::{Observer, Shard};
 use crate::store::groups::{Client, GroupStore, RecoveredGroups};
@@ -51,6 +53,7 @@ pub struct Recovered {
     /// What each reactor needs, in their order.
     pub reactors: Vec<(Store, ShardParts)>,
     pub group_store: GroupStore,
+    pub found: Found,
 }
 
 /// All that one shard is made of. It is built on its reactor's thread, so that its memory is near that core.
@@ -141,6 +144,8 @@ pub fn open(
     let identity = NodeIdentity { cluster, former_cluster, name: status.name.clone(), number, member: Some(member) };
     directory.found(identity, rows).map_err(Error::new)?;
     tracing::info!("node {} has founded cluster {:032x}", status.name, cluster.0);
+    let nodes = peers.iter().map(|(name, _)| &**name).collect::<Vec<_>>().join(",");
+    audit!(Actor::without_user(Via::Start), "cluster.founded", node = &*status.name, nodes = nodes);
     Ok(directory)
 }
 
@@ -185,7 +190,9 @@ pub fn recover(
     }
     let (group_store, groups) =
         directory.recover_groups(reactors.into(), &queues_in_group_store(&stored), random()).map_err(Error::new)?;
+    let was_last_stop_clean = directory.was_last_stop_clean();
     let stores = directory.recover(reactors.into(), &catalog::stored_queues(&stored)).map_err(Error::new)?;
+    let found = Found::new(was_last_stop_clean, &stored, stores.iter().flat_map(|(_, queues)| queues));
     if let Definitions::Replicated(setup) = &mut definitions {
         let queues = stores.iter().flat_map(|(_, queues)| queues);
         let has_messages = |queue: &&RecoveredQueue| !queue.entries.is_empty() || !queue.pages.is_empty();
@@ -203,7 +210,7 @@ pub fn recover(
         let id_memory = id_memory.clone();
         (store, ShardParts { index, reactors, secret, stored, queues, id_memory, cluster, groups, definitions })
     });
-    Ok(Recovered { reactors: parts.collect(), stored, group_store })
+    Ok(Recovered { reactors: parts.collect(), stored, group_store, found })
 }
 
 /// Each with the index of its reactor.

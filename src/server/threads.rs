@@ -13,16 +13,18 @@ use super::clock_watcher::ClockWatcher;
 use super::listeners::Listeners;
 use super::monitor::{self, Monitor};
 use super::resources::Resources;
+use super::start_and_stop::StopLine;
 use super::startup::ShardParts;
 use super::{Config, Error, random, tls};
 use crate::catalog::{Change, DefinitionCommand, Outcome};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
+use crate::logging::{Actor, Via};
 use crate::management::{self, Commits, ControlThread, Endpoint, Events, Gauges};
 use crate::message::pool;
 use crate::reactor::peers::PeerHandle;
 use crate::reactor::{self, ControlCommand, HandshakeThread, Reactor, ReactorHandle, Setup, Storage};
-use crate::shard::ExternalCommand;
+use crate::shard::{ExternalCommand, Shard};
 use crate::store::backup::LiveDisk;
 use crate::store::groups::GroupStore;
 use crate::store::{self, Store};
@@ -44,6 +46,8 @@ pub struct Threads {
     joinable: Vec<JoinHandle<()>>,
     /// Each watcher runs until its sender here is dropped.
     stop_watchers: Vec<mpsc::Sender<()>>,
+    /// It has one once the start has been logged.
+    pub stop_line: Option<StopLine>,
 }
 
 /// What the control thread serves, and what it shows that the other threads do not know.
@@ -111,6 +115,7 @@ impl Threads {
             handshake_threads: Vec::new(),
             joinable: Vec::new(),
             stop_watchers: Vec::new(),
+            stop_line: None,
         };
         for (name, run) in reactor_threads {
             threads.joinable.push(thread::Builder::new().name(name).spawn(run).map_err(Error::new)?);
@@ -200,10 +205,10 @@ impl Threads {
         self.reactor_handles[0].send(ControlCommand::CloseListeners);
     }
 
-    /// Changes definitions. `reply` is called on a reactor when the change is stored and applied, or refused.
+    /// Makes the first definitions. `reply` is called on a reactor when the change is stored and applied, or refused.
     pub fn define(&self, commands: Vec<DefinitionCommand>, reply: impl FnOnce(Outcome) + Send + 'static) {
-        let (commands, reply) = (commands.into(), Box::new(reply));
-        self.reactor_handles[0].send_to_shard(ExternalCommand::Define { commands, declarer: None, reply });
+        let define = |shard: &mut Shard| shard.define_as(Actor::without_user(Via::Start), commands, Box::new(reply));
+        self.reactor_handles[0].send_to_shard(ExternalCommand::Visit(Box::new(define)));
     }
 }
 

@@ -186,7 +186,7 @@ fn run_timers(Shard { connections, queues, counts, context, .. }: &mut Shard) {
 fn change_definitions(shard: &mut Shard) {
     shard.catalog_applier.run(&mut shard.connections, &mut shard.queues, &mut shard.context);
     if let Some(definitions) = &mut shard.definitions {
-        definitions.run(shard.queues.journal_mut(), &mut shard.context);
+        definitions.run(&shard.calls, shard.queues.journal_mut(), &mut shard.context);
     }
 }
 

@@ -12,6 +12,7 @@ use crate::client::{EnqueueOutcome, EnqueueResults, SinglePublish};
 use crate::collections::{ChunkedVec, SlotMap};
 use crate::context::{Command, PendingDefinition, ShardContext};
 use crate::ids::{CallId, CallKey, QueueAddress, QueueKey};
+use crate::logging::Actor;
 use crate::message::{Message, PublishOptions};
 use crate::queue::{Answer, EnqueueResult, Lease, Origin, QueueCommand, ReplyTo, Request};
 
@@ -35,7 +36,7 @@ fn unrouted(shard: &ShardContext) -> Result<bool, Exception> {
 
 #[derive(Default)]
 pub struct Calls {
-    definitions: SlotMap<CallKey, Callback<Outcome>>,
+    definitions: SlotMap<CallKey, (Callback<Outcome>, Option<Actor>)>,
     requests: SlotMap<CallKey, Callback<Answer>>,
     publishes: SlotMap<CallKey, Publish>,
     /// The publishes that have yet to be sent to all their queues. They take turns.
@@ -49,12 +50,28 @@ impl Calls {
         declarer: Option<u16>,
         reply: Callback<Outcome>,
     ) -> Command {
-        let waiter = PendingDefinition::Call(self.definitions.insert(reply));
+        self.define_as(None, commands, declarer, reply)
+    }
+
+    pub fn define_as(
+        &mut self,
+        actor: Option<Actor>,
+        commands: ChunkedVec<DefinitionCommand>,
+        declarer: Option<u16>,
+        reply: Callback<Outcome>,
+    ) -> Command {
+        let waiter = PendingDefinition::Call(self.definitions.insert((reply, actor)));
         Command::Define(Box::new(Job { commands, declarer, waiter }))
     }
 
+    /// Who has asked for a change of definitions that has not been answered yet.
+    pub fn actor(&self, key: CallKey) -> Option<&Actor> {
+        self.definitions.get(key)?.1.as_ref()
+    }
+
     pub fn on_defined(&mut self, key: CallKey, outcome: Outcome) {
-        self.definitions.remove(key).expect(ANSWERED_ONCE)(outcome);
+        let (reply, _) = self.definitions.remove(key).expect(ANSWERED_ONCE);
+        reply(outcome);
     }
 
     pub fn request(&mut self, queue: QueueKey, request: Request, reply: Callback<Answer>, reactor: u16) -> Command {

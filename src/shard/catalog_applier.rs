@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 
 use super::connections::{ConnectionCursor, Connections};
 use super::queues::Queues;
-use super::replication_hooks;
+use super::{audit, replication_hooks};
 use crate::catalog::{Change, Changes, Definition};
 use crate::context::{Command, ShardContext};
+use crate::logging::Actor;
 use crate::protocol::amqp091::Connection;
 
 /// What giving one queue its settings costs in steps.
@@ -90,7 +91,8 @@ impl CatalogApplier {
                 if let Some((cluster, index)) = shard.cluster.as_mut().zip(self.jobs[0].1) {
                     cluster.begun_index = index;
                 }
-                apply(&change, queues, shard);
+                let author = self.jobs[0].0.author.as_deref().filter(|_| shard.reactor() == 0);
+                apply(&change, author, queues, shard);
                 self.plan_reviews(&change);
             } else if let Some(cursor) = self.connection_review {
                 self.connection_review = review_connection(cursor, connections, shard);
@@ -136,8 +138,9 @@ fn review_connection(
     Some(next)
 }
 
-/// Applies one change to the catalog, and creates or deletes the queue that comes or goes with it.
-pub fn apply(change: &Change, queues: &mut Queues, shard: &mut ShardContext) {
+/// Applies one change to the catalog, and creates or deletes the queue that comes or goes with it. With an
+/// `author`, it also logs the change.
+pub fn apply(change: &Change, author: Option<&Actor>, queues: &mut Queues, shard: &mut ShardContext) {
     shard.budget.spend(shard.catalog.cost_of(change.definition()));
     if let Change::Delete(Definition::Vhost(vhost)) = change
         && let Some(key) = shard.catalog.vhost_keys.get(&vhost.name)
@@ -150,6 +153,9 @@ pub fn apply(change: &Change, queues: &mut Queues, shard: &mut ShardContext) {
         cluster.rights_version += 1;
     }
     let applied = shard.catalog.apply(change);
+    if let Some(author) = author {
+        audit::log_change(author, change, applied.previous.as_ref(), shard);
+    }
     shard.outboxes.set_catalog_version(shard.catalog.version);
     if let Change::Put(Definition::Vhost(_)) = change {
         shard.meters.on_vhost_added(shard.catalog.vhosts.index_limit());

@@ -105,7 +105,7 @@ fn handle_rare(shard: &mut Shard, command: Command) {
 
         Command::Define(job) => match &mut shard.replicated_definitions {
             Some(replicated) => replicated.submit(*job, context),
-            None => definitions.as_mut().expect(FOR_FIRST_REACTOR).submit(*job, queues.journal_mut(), context),
+            None => definitions.as_mut().expect(FOR_FIRST_REACTOR).submit(*job, calls, queues.journal_mut(), context),
         },
         Command::Applied(reactor) => match &mut shard.replicated_definitions {
             Some(replicated) => replicated.on_applied(reactor),

@@ -4,6 +4,7 @@
 //! calls [`Shard::begin_turn`], hands over input, commands and finished batches, calls [`Shard::run_background`], and
 //! then takes the outboxes, the next batch and the output of the connections that ask to be flushed.
 
+mod audit;
 mod background;
 mod calls;
 mod catalog_applier;
@@ -47,7 +48,7 @@ use self::peers::sessions::Sessions;
 use self::queues::Queues;
 pub use self::queues::{QueueAccess, QueueInstance};
 use self::shutdown::Shutdown;
-use crate::amqp::{Exception, Name};
+use crate::amqp::Exception;
 use crate::catalog::{Change, DefinitionCommand, DefinitionsWriter, Outcome};
 use crate::cluster::ClusterStatus;
 use crate::cluster::group::{self, CatalogGroup};
@@ -55,6 +56,7 @@ use crate::context::events::{Event, EventSink};
 use crate::context::meters::Meters;
 use crate::context::{ClusterContext, Command, PendingDefinition, ShardContext, Stopwatch, TURN_BUDGET};
 use crate::ids::{ConnectionId, QueueAddress, QueueKey};
+use crate::logging::Actor;
 use crate::message::{GATHERED_BYTES_MAX, IdMemory, Message, PublishOptions, pool};
 use crate::protocol::amqp091::{Connection, OutputBuffer};
 use crate::protocol::{LocalLink, SocketAction, SocketInfo};
@@ -140,9 +142,10 @@ impl Shard {
         (self.context.instance_id, self.context.events) = (instance_id, events);
     }
 
-    /// Like [`ExternalCommand::Define`], and names the user in the events.
-    pub fn define_as(&mut self, user: Name, commands: Vec<DefinitionCommand>, reply: Callback<Outcome>) {
-        let command = self.calls.define(commands.into(), None, reply);
+    /// Like [`ExternalCommand::Define`], and names the actor in the audit lines and the events.
+    pub fn define_as(&mut self, actor: Actor, commands: Vec<DefinitionCommand>, reply: Callback<Outcome>) {
+        let user = actor.user.clone();
+        let command = self.calls.define_as(Some(actor), commands.into(), None, reply);
         if let Command::Define(job) = &command {
             self.context.report(|| Event::Identified(job.waiter.asker(), Some(user)));
         }
@@ -161,7 +164,7 @@ impl Shard {
     /// Takes in what was stored. Nothing expires before the first turn, when all of it is in place, so a dead letter
     /// finds its exchange.
     pub fn restore(&mut self, definitions: &[Change], queues: Vec<RecoveredQueue>) {
-        definitions.iter().for_each(|change| catalog_applier::apply(change, &mut self.queues, &mut self.context));
+        definitions.iter().for_each(|change| catalog_applier::apply(change, None, &mut self.queues, &mut self.context));
         self.queues.restore(queues, &mut self.context);
     }
 
@@ -395,7 +398,12 @@ impl Shard {
             definitions.group.on_batch_done(&mut batch, self.context.now, &mut cluster.links);
         }
         if let Some(definitions) = &mut self.definitions {
-            definitions.on_batch_done(batch.definitions_fault.as_deref(), self.queues.journal_mut(), &mut self.context);
+            definitions.on_batch_done(
+                batch.definitions_fault.as_deref(),
+                &self.calls,
+                self.queues.journal_mut(),
+                &mut self.context,
+            );
         }
         self.queues.on_batch_done(batch, &mut self.context);
     }

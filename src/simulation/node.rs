@@ -211,7 +211,7 @@ impl Node {
         let places_remotely = places_remotely && start.is_none();
         let mut secrets = Rng::new(start.as_ref().map_or(directory.epoch(), |start| start.status.process.0.get()));
         let settings = Settings { reactors: count, places_remotely, definitions_limit: None, ids_limit: usize::MAX };
-        let Recovered { stored, reactors, group_store } =
+        let Recovered { stored, reactors, group_store, .. } =
             startup::recover(directory, &settings, start, ledger::observer(), &mut || secrets.u64())?;
         self.check_rows_came_first(&stored);
 

@@ -82,6 +82,12 @@ impl Directory {
         self.0.epochs.current
     }
 
+    /// Says nothing of a new directory.
+    pub fn was_last_stop_clean(&self) -> Option<bool> {
+        let last = self.epoch() - 1;
+        (last > 0).then_some(self.0.epochs.unclean != last)
+    }
+
     /// Keys and values, sorted by key.
     pub fn definitions(&self) -> Result<Vec<Row>, Error> {
         self.0.with_definitions(Definitions::all)

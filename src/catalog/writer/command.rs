@@ -130,6 +130,10 @@ impl Refusal {
         Self::new(RefusalKind::NoMajority { may_take_effect }, ReplyCode::InternalError.because(reason))
     }
 
+    pub fn may_take_effect(&self) -> bool {
+        self.kind == RefusalKind::NoMajority { may_take_effect: true }
+    }
+
     pub fn incarnation_ended() -> Self {
         let reason = "the cluster had given this node up, having lost contact with it; the change was not made";
         Self::new(RefusalKind::IncarnationEnded, ReplyCode::InternalError.because(reason))

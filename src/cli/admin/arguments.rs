@@ -58,6 +58,7 @@ pub enum Command {
     Discard(Discard),
     Redrive(Redrive),
     Backup(Backup),
+    LogLevel(LogLevel),
     Offsets(Offsets),
     Explain(Explain),
     Cluster(Cluster),
@@ -328,6 +329,19 @@ command! {
         /// the vhost (default /)
         #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
         pub vhost: String,
+    }
+}
+
+command! {
+    /// Show or change the level of one node's log, until its next start.
+    #[argh(subcommand, name = "log-level")]
+    LogLevel {
+        /// off, error, warn, info or debug; audit lines need info or debug
+        #[argh(positional)]
+        pub level: Option<String>,
+        /// print JSON
+        #[argh(switch)]
+        pub json: bool,
     }
 }
 

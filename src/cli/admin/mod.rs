@@ -6,6 +6,7 @@ mod backup;
 mod change;
 mod cluster;
 mod import;
+mod log_level;
 mod migrate;
 mod offsets;
 mod output;
@@ -48,6 +49,7 @@ impl Command {
             Self::Discard(discard) => repair::discard(discard),
             Self::Redrive(redrive) => repair::redrive(redrive),
             Self::Backup(backup) => backup::backup(backup),
+            Self::LogLevel(command) => log_level::log_level(command),
             Self::Offsets(command) => offsets::offsets(command),
             Self::Cluster(cluster) => match &cluster.command {
                 ClusterCommand::Status(status) => cluster::status(status),

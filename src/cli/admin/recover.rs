@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::arguments::Recover;
 use super::output::{self, cell, print_table};
+use crate::cli::log::recovery::{Recovery, leave_note};
 use crate::cli::{print, settings};
 use crate::server::{Error, random, startup};
 use crate::store::{Disk, Inspection};
@@ -28,12 +29,14 @@ pub fn recover(command: &Recover) -> Result<(), Error> {
         print(&format!("There is nothing to do: node {name} has been recovered already, and can be started."))
     } else if command.yes {
         startup::recover_cluster(inspection, &mut random)?;
+        leave_note(&path, Recovery::OnlyMember, name)?;
         print(&format!(
             "Node {name} is now the only member of its cluster, and can be started.\n\
              Before any other node runs again, give it --rejoin or an empty data directory."
         ))
     } else if command.rejoin {
         inspection.rejoin(command.force).map_err(Error::new)?;
+        leave_note(&path, Recovery::Rejoin { force: command.force }, name)?;
         print(&format!("Node {name} will join its cluster anew, with its messages, when it is started."))
     } else {
         let cluster = format!("{:032x}", identity.cluster.0);

@@ -299,10 +299,14 @@ impl Channel {
                     self.send_cancels(cx);
                 }
             }
-            ConsumerEvent::TooLarge(too_large) => return Err(self.on_too_large(too_large, cx)),
+            ConsumerEvent::TooLarge(too_large) => {
+                self.failed_queue = self.queue_of(key);
+                return Err(self.on_too_large(too_large, cx));
+            }
             // The client may have settled while the event was on its way.
             ConsumerEvent::TimedOut(_) if self.consumers.all.get(key).is_none_or(|it| it.unsettled == 0) => {}
             ConsumerEvent::TimedOut(limit) => {
+                self.failed_queue = self.queue_of(key);
                 let (channel, millis) = (self.id().number, limit.as_millis());
                 let reason =
                     format!("delivery acknowledgement on channel {channel} timed out. Timeout value used: {millis} ms");
@@ -310,6 +314,10 @@ impl Channel {
             }
         }
         Ok(())
+    }
+
+    fn queue_of(&self, key: ConsumerKey) -> Option<Name> {
+        Some(self.consumers.all.get(key)?.subscription.as_ref()?.queue.clone())
     }
 
     fn announce_consumer(&self, event: &'static str, key: ConsumerKey, cx: &Context<'_, impl Output>) {

@@ -4,7 +4,7 @@
 //! may not have reached every node yet, and the client would take the reply to mean that it has. So the reply first
 //! waits for that to be *released*, as `docs/peer-protocol.md` defines it under "Leases".
 
-use super::{Channel, Progress, WaitingFor};
+use super::{Channel, Progress, WaitingFor, audit};
 use crate::amqp::{Exception, Name};
 use crate::catalog::{Definition, DefinitionCommand, Outcome};
 use crate::client::operation::{Operation, OperationRequest, Reply};
@@ -48,7 +48,7 @@ impl Channel {
         if !request.no_wait {
             return self.define(DefinitionCommand::Put(definition), cx);
         }
-        self.pipeline.push_back(request.id);
+        self.pipeline.push_back((request.id, request.operation.queue().cloned()));
         cx.shard.outboxes.define(DefinitionCommand::Put(definition), PendingDefinition::Pipeline(self.id()));
         Ok(None)
     }
@@ -95,6 +95,7 @@ impl Channel {
         outcome: Outcome,
         cx: &mut Context<'_, impl Output>,
     ) -> Progress {
+        audit::on_defined(&request.operation, waited_for, &outcome, cx.client);
         if let WaitingFor::Release(found) = waited_for
             && self.is_open()
         {
@@ -149,7 +150,12 @@ impl Channel {
         cx: &mut Context<'_, impl Output>,
     ) -> Progress {
         match cx.topology()?.delete_exchange(name, if_unused)? {
-            Some(command) => self.define(command, cx),
+            Some(command) => {
+                let exchange = cx.shard.catalog.exchange_named(&cx.client.vhost_name, name);
+                let is_durable = exchange.is_some_and(|it| it.definition.flags.durable);
+                let waiting_for = self.define(command, cx)?;
+                Ok(if is_durable { Some(WaitingFor::DurableDeletion) } else { waiting_for })
+            }
             None => self.leave_unchanged(request, Unchanged::Missing, cx),
         }
     }
@@ -245,7 +251,8 @@ impl Channel {
             return self.leave_unchanged(request, Unchanged::Missing, cx);
         };
         self.ask(queue, deletion, cx);
-        Ok(Some(WaitingFor::Answer))
+        let is_durable = cx.shard.catalog.queues.get(queue.key).is_some_and(|it| it.definition.is_stored());
+        Ok(Some(if is_durable { WaitingFor::DurableDeletion } else { WaitingFor::Answer }))
     }
 
     pub(super) fn purge(&mut self, name: &[u8], cx: &mut Context<'_, impl Output>) -> Progress {

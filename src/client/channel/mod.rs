@@ -4,6 +4,7 @@
 //! channel [`is_waiting`](Channel::is_waiting), and its protocol must hold back all that the client sent after it.
 //! The same holds while it has [`long_work`]. The children of this module have the operations themselves.
 
+mod audit;
 mod close;
 mod commit;
 mod consume;
@@ -62,6 +63,8 @@ enum WaitingFor {
     /// The release of what this reactor's catalog had when the operation found nothing to change there.
     Release(Unchanged),
     Answer,
+    /// The answer or the outcome that ends the deletion of a durable queue or exchange, which is logged.
+    DurableDeletion,
     /// The answer to a consume or a get. `consumer` is absent for a get that needs no acknowledgement.
     Consumer {
         queue: QueueAddress,
@@ -82,13 +85,15 @@ pub struct Channel {
     sender: Sender,
     running: Option<(OperationRequest, WaitingFor)>,
     /// The no-wait declarations that have not been answered, oldest first. They follow each other without waiting, so
-    /// that they share syncs of the disk.
-    pipeline: VecDeque<OperationId>,
+    /// that they share syncs of the disk. Each has the queue that it names.
+    pipeline: VecDeque<(OperationId, Option<Name>)>,
     work: Option<Work>,
     /// What it has yet to give up, once it is no longer open.
     release: Option<Box<Release>>,
     is_slice_requested: bool,
     last_queue: Option<Name>,
+    /// The queue that its error is about, for the log.
+    failed_queue: Option<Name>,
 
     publisher: Publisher,
     /// Its part of the client's unfinished bodies.
@@ -128,6 +133,7 @@ impl Channel {
             release: None,
             is_slice_requested: false,
             last_queue: None,
+            failed_queue: None,
             publisher: Publisher::new(client.options.is_link),
             unfinished_bytes: 0,
             confirms: Confirms::default(),
@@ -198,6 +204,10 @@ impl Channel {
         self.last_queue.as_ref()
     }
 
+    pub fn failed_queue(&self) -> Option<&Name> {
+        self.failed_queue.as_ref()
+    }
+
     pub fn consumers(&self) -> &Consumers {
         &self.consumers
     }
@@ -249,7 +259,11 @@ impl Channel {
                 self.running = Some((request, waiting_for));
                 self.request_slice(cx);
             }
-            Ok(None) | Err(_) => self.send_cancels(cx),
+            Ok(None) => self.send_cancels(cx),
+            Err(_) => {
+                self.failed_queue = request.operation.queue().cloned();
+                self.send_cancels(cx);
+            }
         }
         progress.map(drop).map_err(|error| Failure { error, operation })
     }
@@ -391,6 +405,7 @@ impl Channel {
         if let WaitingFor::Consumer { queue, consumer } = waited_for {
             return self.on_consumer_answer(request, queue, consumer, answer, cx);
         }
+        audit::on_answer(&request.operation, waited_for, &answer, cx.client, cx.shard);
         match (answer, &request.operation) {
             _ if !self.is_open() => Ok(None),
             (Answer::Refused(error), _) => Err(error),
@@ -408,7 +423,10 @@ impl Channel {
     }
 
     fn on_pipelined(&mut self, outcome: Outcome) -> Result<(), Failure> {
-        let operation = self.pipeline.pop_front();
+        let (operation, queue) = self.pipeline.pop_front().unzip();
+        if outcome.is_err() {
+            self.failed_queue = queue.flatten();
+        }
         debug_assert!(operation.is_some(), "an outcome came for no declaration");
         outcome.map(drop).map_err(|refusal| Failure { error: refusal.error, operation })
     }

@@ -43,7 +43,15 @@ pub async fn answer(node: Arc<Node>, question: Question) -> Result<Vec<u8>> {
 fn restore(node: Arc<Node>, topic: &Topic, Caller { user, parts, query }: Caller) -> Result<ApiRequest> {
     let user = node.catalog().users.get(&user.0).cloned().ok_or_else(|| Error::refused("the user has been deleted"))?;
     let parts = parts.into_iter().map(|(name, part)| (name.into(), part.0)).collect();
-    let request = ApiRequest { node, user, parts, query: Input(query), headers: HeaderMap::new(), body: Bytes::new() };
+    let request = ApiRequest {
+        node,
+        user,
+        parts,
+        query: Input(query),
+        headers: HeaderMap::new(),
+        body: Bytes::new(),
+        from: None,
+    };
     let needed = match topic {
         Topic::Connection | Topic::CloseConnection { .. } => Some("connection"),
         Topic::CloseConnectionsOfUser { .. } => Some("user"),

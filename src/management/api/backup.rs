@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use super::request::ApiRequest;
 use crate::catalog::Queue;
+use crate::logging::audit;
 use crate::management::groups::{self, Group};
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::node::Node;
@@ -151,6 +152,7 @@ pub async fn download(request: ApiRequest) -> Reply {
     let thread = thread::Builder::new().name("backup".into());
     thread.spawn(move || send(&disk, manifest, begun, Pipe(pipe))).map_err(Error::internal)?;
     outcome.await.map_err(Error::internal)??;
+    audit!(request.actor(), "backup.begun");
     let headers = [(CONTENT_TYPE, "application/x-tar"), (CONTENT_DISPOSITION, "attachment; filename=leveret.tar")];
     Ok((headers, Body::new(Pieces(pieces))).into_response())
 }

@@ -101,7 +101,7 @@ fn conflict(reason: String) -> Error {
 
 /// Returns whether the command made a new row.
 async fn change(request: &ApiRequest, command: DefinitionCommand) -> Result<bool> {
-    Ok(request.node.define(vec![command]).await?.map_err(|refusal| refusal.error)?)
+    Ok(request.node.define_as(Some(request.actor()), vec![command]).await?.map_err(|refusal| refusal.error)?)
 }
 
 pub async fn add(request: ApiRequest) -> Reply {

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::gather::{self, Row as _};
 use super::request::ApiRequest;
 use crate::amqp::{ReplyCode, text};
+use crate::logging::audit;
 use crate::management::auth::role::Role;
 use crate::management::http::error::{Error, Reply, Result, done, ok};
 use crate::management::http::fields::{CountAndRate, Fields};
@@ -152,7 +153,9 @@ pub async fn close_own(request: &ApiRequest, reason: &str) -> Result<()> {
 pub async fn close(request: ApiRequest) -> Reply {
     let reason = reason(&request);
     let own = close_own(&request, &reason).await;
-    gather::or_from_peer(&request, own, Topic::CloseConnection { reason }).await.and_then(|()| done())
+    gather::or_from_peer(&request, own, Topic::CloseConnection { reason: reason.clone() }).await?;
+    audit!(request.actor(), "connection.close_requested", connection = request.logged("connection"), reason = reason);
+    done()
 }
 
 pub async fn close_all_own(request: &ApiRequest, reason: &str) -> Result<()> {
@@ -166,5 +169,6 @@ pub async fn close_all_own(request: &ApiRequest, reason: &str) -> Result<()> {
 pub async fn close_all(request: ApiRequest) -> Reply {
     let reason = reason(&request);
     close_all_own(&request, &reason).await?;
+    audit!(request.actor(), "connection.close_requested", target_user = request.logged("user"), reason = &*reason);
     gather::tell_peers(&request, Topic::CloseConnectionsOfUser { reason }).await.and_then(|()| done())
 }

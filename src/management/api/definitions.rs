@@ -5,10 +5,12 @@ use bytes::Bytes;
 use memchr::memmem;
 
 use super::request::ApiRequest;
+use crate::logging::audit;
 use crate::management::definitions::{self, Import, Plan};
 use crate::management::http::error::{Error, Reply, Result, done, ok};
 
 pub async fn export(request: ApiRequest) -> Reply {
+    audit!(request.actor(), "definitions.exported", vhost = request.logged("vhost"));
     let catalog = request.node.catalog();
     if request.optional("vhost").is_some() {
         ok(definitions::export::vhost(request.vhost(&catalog)?.1, &catalog))
@@ -48,10 +50,10 @@ pub async fn import(mut request: ApiRequest) -> Reply {
     report.check().map_err(Error::bad)?;
     // The text may be as large as all that is made of it.
     request.body = Bytes::new();
-    if let Err(refusal) = request.node.define_as(Some(&request.user.name), commands).await? {
+    if let Err(refusal) = request.node.define_as(Some(request.actor().importing()), commands).await? {
         let status = Error::from(refusal.error.clone()).never_missing().status;
         return Err(Error::new(status, entries.explain(&refusal)));
     }
-    report.log();
+    report.log(&request.actor(), request.optional("vhost"), None);
     if wants_report { ok(report) } else { done() }
 }

@@ -18,6 +18,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use percent_encoding::percent_decode_str;
 
+use super::in_doubt::PendingChange;
 use super::request::ApiRequest;
 use super::routes::{ROUTES, Route};
 use crate::amqp::Name;
@@ -130,8 +131,15 @@ async fn answer(
     // A binding's properties key is longer than its routing key.
     parts.iter().filter(|(name, _)| *name != "key").try_for_each(|(_, part)| short("a name", part).map(drop))?;
     let Query(query) = Query::try_from_uri(&head.uri).map_err(Error::bad)?;
-    let mut request =
-        ApiRequest { node: node.clone(), user, parts, query: Input(query), headers: head.headers, body: Bytes::new() };
+    let mut request = ApiRequest {
+        node: node.clone(),
+        user,
+        parts,
+        query: Input(query),
+        headers: head.headers,
+        body: Bytes::new(),
+        from: Some(peer.remote.ip()),
+    };
     check_vhost(&request, route)?;
     // Definitions take several times the memory of their text, so a file that is larger than their limit cannot fit.
     let definitions_max = DEFINITIONS_MAX.min(node.definitions_limit.bytes);
@@ -139,7 +147,8 @@ async fn answer(
     request.body = read(body, body_max).await?.into();
 
     // A task of its own runs to the end even if the client goes, so nothing is left half done.
-    tokio::spawn(handle(route, request, peer)).await.map_err(Error::internal)?
+    let pending = PendingChange::new(route, &request);
+    tokio::spawn(pending.watch(handle(route, request, peer))).await.map_err(Error::internal)?
 }
 
 async fn handle(route: &Route, mut request: ApiRequest, peer: Peer) -> Reply {

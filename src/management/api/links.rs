@@ -11,6 +11,7 @@ use super::request::ApiRequest;
 use crate::amqp::Name;
 use crate::links::settings::SHOVEL;
 use crate::links::{Kind, Plan, Report, State, Work};
+use crate::logging::audit;
 use crate::management::auth::role::Role;
 use crate::management::http::error::{Error, Reply, Result, done};
 use crate::management::http::fields::Fields;
@@ -138,5 +139,8 @@ pub fn restart_own(request: &ApiRequest) -> Result<()> {
 }
 
 pub async fn restart(request: ApiRequest) -> Reply {
-    gather::or_from_peer(&request, restart_own(&request), Topic::RestartLink).await.and_then(|()| done())
+    gather::or_from_peer(&request, restart_own(&request), Topic::RestartLink).await?;
+    let link = request.logged("name").or_else(|| request.logged("id"));
+    audit!(request.actor(), "link.restarted", vhost = request.logged("vhost"), link = link);
+    done()
 }

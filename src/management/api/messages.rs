@@ -9,6 +9,7 @@ use super::request::ApiRequest;
 use crate::amqp::{Properties, text};
 use crate::client::login::Login;
 use crate::ids::QueueAddress;
+use crate::logging::audit;
 use crate::management::http::error::{Error, Reply, Result, ok};
 use crate::management::http::fields::Fields;
 use crate::management::http::input::{Input, required};
@@ -175,6 +176,10 @@ pub async fn get(request: ApiRequest) -> Reply {
         }
     };
     let got = fetch(&request, queue, count, &mut mode).await?;
+    if !got.is_empty() && matches!(disposition, Disposition::Ack | Disposition::Discard) {
+        let (vhost, queue) = (request.logged("vhost"), request.logged("queue"));
+        audit!(request.actor(), "messages.taken", vhost = vhost, queue = queue, messages = got.len());
+    }
     if let GetAckMode::Consumer(consumer) = mode {
         for settlement in [Settlement::UpTo(DeliveryNumber::MAX, disposition), Settlement::Close { last_seen: None }] {
             request

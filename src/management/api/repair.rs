@@ -1,7 +1,7 @@
 //! The routes that find, move, discard and redrive messages. Each request does a stretch, on the node that has the queue.
 
 use axum::http::StatusCode;
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::messages::PayloadFormat;
@@ -10,6 +10,7 @@ use super::{gather, peek, queues};
 use crate::amqp::Name;
 use crate::catalog::Right;
 use crate::ids::QueueAddress;
+use crate::logging::audit;
 use crate::management::groups;
 use crate::management::http::error::{Error, Reply, Result, ok};
 use crate::management::http::input::Input;
@@ -124,10 +125,6 @@ async fn carry_out(request: &ApiRequest, repair: Repair, order: Order) -> Result
     if repair == Repair::Redrive {
         (answer["not_dead"], answer["queue_gone"]) = (not_dead.into(), queue_gone.into());
     }
-    if count > 0 {
-        let (user, queue) = (&request.user.name, &queue.definition);
-        tracing::info!(%user, ?repair, count, "a repair has taken messages out of {queue}");
-    }
     Ok(answer)
 }
 
@@ -141,11 +138,33 @@ async fn reply(request: ApiRequest, repair: Repair) -> Reply {
     }
     let input = request.input()?;
     let order = read_order(&request, repair, &input)?;
-    match groups::wait_for_server(&request.node, &request.node.definition(order.source)?).await? {
-        None => ok(carry_out(&request, repair, order).await?),
-        Some(server) => {
-            ok(gather::from_server::<Box<RawValue>>(&request, server, Topic::Repair { repair, input: input.0 }).await?)
-        }
+    let (destination, is_first) = (order.destination.clone(), order.cursor.is_none());
+    let answer: Box<RawValue> =
+        match groups::wait_for_server(&request.node, &request.node.definition(order.source)?).await? {
+            None => to_raw_value(&carry_out(&request, repair, order).await?).map_err(Error::internal)?,
+            Some(server) => gather::from_server(&request, server, Topic::Repair { repair, input: input.0 }).await?,
+        };
+    log_stretch(&request, repair, &destination, is_first, &answer);
+    ok(answer)
+}
+
+/// The conditions are left out, since they may quote a message.
+fn log_stretch(request: &ApiRequest, repair: Repair, destination: &Name, is_first: bool, answer: &RawValue) {
+    #[derive(serde::Deserialize)]
+    struct Counted {
+        count: u64,
+    }
+    let event = match repair {
+        Repair::Find => return,
+        Repair::Move => "messages.moved",
+        Repair::Discard => "messages.discarded",
+        Repair::Redrive => "messages.redriven",
+    };
+    let count = serde_json::from_str::<Counted>(answer.get()).map_or(0, |answer| answer.count);
+    if count > 0 || is_first {
+        let (vhost, queue) = (request.logged("vhost"), request.logged("queue"));
+        let destination = (repair == Repair::Move).then(|| destination.to_string());
+        audit!(request.actor(), event, vhost = vhost, queue = queue, destination = destination, messages = count);
     }
 }
 

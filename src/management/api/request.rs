@@ -2,6 +2,7 @@
 //! it: find the objects in its path, check permissions, and change definitions.
 
 use std::borrow::Cow;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, StatusCode};
@@ -12,6 +13,8 @@ use crate::amqp::{Exception, Name};
 use crate::catalog::{Authorizer, Catalog, Definition, DefinitionCommand, User, VhostRecord};
 use crate::client::topology::Topology;
 use crate::ids::VhostKey;
+use crate::logging::{Actor, Via};
+use crate::management::auth::login;
 use crate::management::auth::role::Role;
 use crate::management::http::error::{Error, Reply, Result, done, ok};
 use crate::management::http::fields::Fields;
@@ -27,6 +30,8 @@ pub struct ApiRequest {
     pub query: Input,
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// The client's address. There is none where this node does only a part of another's request.
+    pub from: Option<IpAddr>,
 }
 
 impl ApiRequest {
@@ -45,6 +50,17 @@ impl ApiRequest {
     pub fn exchange(&self, name: &str) -> Name {
         let name = self.part(name);
         if *name == *b"amq.default" { Name::default() } else { name }
+    }
+
+    /// Who is behind it, for audit lines.
+    pub fn actor(&self) -> Actor {
+        let via = if login::is_from_page(&self.headers) { Via::Console } else { Via::Http };
+        Actor { user: self.user.name.clone(), via, from: self.from, cause: None }
+    }
+
+    /// A part of the path, as audit lines have it.
+    pub fn logged(&self, name: &str) -> Option<String> {
+        self.optional(name).map(Name::to_string)
     }
 
     pub fn input(&self) -> Result<Input> {
@@ -109,7 +125,7 @@ impl ApiRequest {
 
     /// Answers 201 if the commands defined something new, and otherwise 204.
     pub async fn run(&self, commands: Vec<DefinitionCommand>) -> Reply {
-        let is_new = self.node.define_as(Some(&self.user.name), commands).await?.map_err(|refusal| refusal.error)?;
+        let is_new = self.node.define_as(Some(self.actor()), commands).await?.map_err(|refusal| refusal.error)?;
         if is_new { Ok(StatusCode::CREATED.into_response()) } else { done() }
     }
 

@@ -7,8 +7,8 @@ use std::pin::Pin;
 use super::request::ApiRequest;
 use super::{
     backup, bindings, channels, cluster, connections, consumers, definitions, deprecated, drops, exchanges, explain,
-    health, history, limits, links, messages, nodes, overview, parameters, peek, permissions, policies, queues,
-    quorum_health, repair, replicas, streams, users, vhosts,
+    health, history, limits, links, log_level, messages, nodes, overview, parameters, peek, permissions, policies,
+    queues, quorum_health, repair, replicas, streams, users, vhosts,
 };
 use crate::management::auth::role::Role;
 use crate::management::http::error::Reply;
@@ -164,6 +164,8 @@ pub static ROUTES: &[Route] = routes! {
         POST "queues/quorum/replicas/on/:node/grow" => replicas::grow,
         DELETE "queues/quorum/replicas/on/:node/shrink" => replicas::shrink,
         POST "rebalance/queues" => replicas::rebalance,
+        GET "log-level" => log_level::show,
+        PUT "log-level" => log_level::set,
         PUT "cluster-name" => parameters::set_cluster_name,
         PUT "feature-flags/:name/enable" => overview::enable_feature_flag,
         PUT "vhosts/:name" => vhosts::put,

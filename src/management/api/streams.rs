@@ -15,6 +15,7 @@ use super::{gather, queues};
 use crate::amqp::Name;
 use crate::catalog::{Queue, QueueType};
 use crate::ids::QueueAddress;
+use crate::logging::audit;
 use crate::management::groups;
 use crate::management::http::error::{Error, Reply, Result, done};
 use crate::management::http::fields::Fields;
@@ -107,7 +108,10 @@ pub async fn delete_offset(request: ApiRequest) -> Reply {
         }
     }
     // A leader answers only when all that it decided before is committed.
-    request.node.ask_queue(address, Request::Count).await.and_then(|_| done())
+    request.node.ask_queue(address, Request::Count).await?;
+    let [vhost, queue, name] = ["vhost", "queue", "name"].map(|part| request.logged(part));
+    audit!(request.actor(), "offset.deleted", vhost = vhost, queue = queue, offset_name = name);
+    done()
 }
 
 /// A page of messages from an offset, or from the oldest if that has been dropped. It ends early at `bytes_max`.

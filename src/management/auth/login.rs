@@ -16,6 +16,7 @@ use base64::engine::general_purpose::STANDARD;
 use super::role::Role;
 use super::sessions::Sessions;
 use crate::catalog::{Catalog, User};
+use crate::logging::target::CONNECTION_ERRORS;
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::http::input::Input;
 use crate::management::http::listener::Peer;
@@ -87,7 +88,7 @@ fn by_password(
 ) -> Result<Arc<User>> {
     let user = catalog.users.get(name).filter(|user| user.password.accepts(password)).cloned();
     if user.is_none() {
-        tracing::warn!(user = &*String::from_utf8_lossy(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
+        tracing::warn!(target: CONNECTION_ERRORS, user = &*String::from_utf8_lossy(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
     }
     admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }

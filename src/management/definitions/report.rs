@@ -2,8 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+
+use crate::amqp::Name;
+use crate::logging::{Actor, audit};
 
 /// Findings past this many in one list are only counted, so that a huge bad file cannot use up the memory.
 const LISTED_MAX: usize = 100_000;
@@ -99,12 +103,19 @@ impl Report {
     }
 
     /// Logs an import that has taken effect.
-    pub fn log(&self) {
+    pub fn log(&self, actor: &Actor, vhost: Option<&Name>, file: Option<&Path>) {
         self.warnings.iter().take(LOGGED_MAX).for_each(|warning| tracing::warn!("import: {warning}"));
         if self.warning_count > LOGGED_MAX {
             tracing::warn!("import: {} more warnings, which a dry run lists", self.warning_count - LOGGED_MAX);
         }
         let entries: usize = self.loaded.values().sum();
-        tracing::info!(entries, warnings = self.warning_count, "definitions imported");
+        audit!(
+            actor,
+            "definitions.imported",
+            vhost = vhost.map(Name::to_string),
+            file = file.map(|path| path.display().to_string()),
+            entries = entries,
+            warnings = self.warning_count,
+        );
     }
 }

@@ -9,6 +9,7 @@ use crate::catalog::QueueRecord;
 use crate::context::meters::Stat;
 use crate::context::meters::Stat::*;
 use crate::context::meters::{MessageStats, SIZE_BOUNDS};
+use crate::logging::{DROPPED_AUDIT_LINES, DROPPED_OTHER_LINES};
 use crate::management::node::{Node, descriptors};
 use crate::management::product::{NO_ERLANG, RABBITMQ_VERSION, VERSION};
 use crate::management::stats::churn::{CHURN, churn};
@@ -69,6 +70,9 @@ pub fn write_resources(node: &Node, page: &mut Page) {
         ("alarms_file_descriptor_limit", "1 while clients are refused for lack of descriptors", is_crowded.into()),
     ];
     all.into_iter().for_each(|(name, help, value)| page.gauge(&format!("rabbitmq_{name}"), help, value));
+    page.family("leveret_log_lines_dropped_total", "counter", "Lines that were dropped, since the log was not read");
+    page.sample(&[("kind", "audit")], DROPPED_AUDIT_LINES.load(Relaxed));
+    page.sample(&[("kind", "other")], DROPPED_OTHER_LINES.load(Relaxed));
 }
 
 pub fn write_memory(accounts: &Accounts, page: &mut Page) {

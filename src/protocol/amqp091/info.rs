@@ -37,6 +37,12 @@ impl ConnectionInfo {
             heartbeat: 0,
         }
     }
+
+    /// The name that the client has given its connection, cut to the length of other names.
+    pub(super) fn own_name(&self) -> Option<&[u8]> {
+        let name = self.properties.view().get("connection_name")?.as_str()?;
+        Some(&name[..name.len().min(255)])
+    }
 }
 
 /// The methods that a client's properties say it can take. The broker sends it none of the others.

@@ -7,6 +7,7 @@ use super::{AppliedCounts, Observer, answer};
 use crate::catalog::{DefinitionsWriter, Job, Outcome};
 use crate::context::events::Event;
 use crate::context::{Command, PendingDefinition, ShardContext};
+use crate::shard::audit;
 use crate::shard::calls::Calls;
 use crate::shard::journal::Journal;
 use crate::store::Op;
@@ -32,9 +33,15 @@ impl DefinitionsService {
         self.writer.is_short_of_disk = is_short;
     }
 
-    pub fn submit(&mut self, job: Job<PendingDefinition>, journal: &mut Journal, shard: &mut ShardContext) {
+    pub fn submit(
+        &mut self,
+        job: Job<PendingDefinition>,
+        calls: &Calls,
+        journal: &mut Journal,
+        shard: &mut ShardContext,
+    ) {
         self.writer.submit(job);
-        self.run(journal, shard);
+        self.run(calls, journal, shard);
     }
 
     #[inline]
@@ -47,7 +54,7 @@ impl DefinitionsService {
         self.writer.is_idle() && self.unapplied.is_empty()
     }
 
-    pub fn run(&mut self, journal: &mut Journal, shard: &mut ShardContext) {
+    pub fn run(&mut self, calls: &Calls, journal: &mut Journal, shard: &mut ShardContext) {
         while self.writer.has_work() && !shard.budget.is_spent() {
             shard.budget.spend(self.writer.step());
         }
@@ -58,7 +65,8 @@ impl DefinitionsService {
         while let Some(commit) = self.writer.next_commit() {
             (self.observer)(commit.changes.clone());
             shard.report(|| Event::Commit(commit.changes.clone(), Some(commit.waiter.asker())));
-            shard.outboxes.broadcast(|| Command::Changes(commit.changes.clone()));
+            let changes = commit.changes.with_author(audit::author(Some(&commit.waiter), calls, shard));
+            shard.outboxes.broadcast(|| Command::Changes(changes.clone()));
             self.unapplied.push_back((commit.waiter, commit.outcome));
         }
     }
@@ -67,10 +75,16 @@ impl DefinitionsService {
         self.is_in_written_batch = mem::take(&mut self.is_in_open_batch);
     }
 
-    pub fn on_batch_done(&mut self, fault: Option<&str>, journal: &mut Journal, shard: &mut ShardContext) {
+    pub fn on_batch_done(
+        &mut self,
+        fault: Option<&str>,
+        calls: &Calls,
+        journal: &mut Journal,
+        shard: &mut ShardContext,
+    ) {
         if mem::take(&mut self.is_in_written_batch) {
             self.writer.on_written(fault);
-            self.run(journal, shard);
+            self.run(calls, journal, shard);
         }
     }
 

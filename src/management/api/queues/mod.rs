@@ -21,6 +21,7 @@ use crate::catalog::{Catalog, Definition, Queue};
 use crate::client::topology::{DeclaredQueue, QueueRequest, Topology, check_not_reserved};
 use crate::context::events::{Asker, Event};
 use crate::ids::QueueAddress;
+use crate::logging::audit;
 use crate::management::auth::role::Role;
 use crate::management::definitions::{read, write};
 use crate::management::groups::{self, Group, node_name};
@@ -318,15 +319,36 @@ pub async fn delete(request: ApiRequest) -> Reply {
         Err(error) if may_do_without_home && error.status == StatusCode::SERVICE_UNAVAILABLE => {
             request.delete(Definition::Queue(definition)).await
         }
+        Ok(Answer::Removed(count)) if definition.is_stored() => {
+            log_removal(&request, "queue.deleted", count);
+            done()
+        }
+        // A new leader may have finished this very deletion.
+        Err(error) if error.status == StatusCode::NOT_FOUND && definition.is_stored() && !definition.is_local() => {
+            let (vhost, queue) = (request.logged("vhost"), request.logged("queue"));
+            audit!(
+                request.actor(),
+                "request.in_doubt",
+                vhost = vhost,
+                queue = queue,
+                request = "queue.delete",
+                error = &*error.reason
+            );
+            Err(error)
+        }
         answer => answer.and_then(|_| done()),
     }
 }
 
+fn log_removal(request: &ApiRequest, event: &str, count: u64) {
+    audit!(request.actor(), event, vhost = request.logged("vhost"), queue = request.logged("queue"), messages = count);
+}
+
 pub async fn purge(request: ApiRequest) -> Reply {
     let queue = request.check(|topology| topology.queue_to_purge(&request.part("queue")))?;
-    if let (Answer::Removed(count), Some(events)) =
-        (request.node.ask_queue(queue, Request::Purge).await?, &request.node.events)
-    {
+    let Answer::Removed(count) = request.node.ask_queue(queue, Request::Purge).await? else { return done() };
+    log_removal(&request, "queue.purged", count);
+    if let Some(events) = &request.node.events {
         let mut headers = amqp::TableBuilder::default();
         for (key, name) in [
             ("vhost", request.part("vhost")),

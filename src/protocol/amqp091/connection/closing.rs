@@ -49,12 +49,7 @@ impl Connection {
         if error.code.scope() == Scope::Connection || self.channels.get(number).is_none() {
             self.fail(error, cause, cx);
         } else if self.with_channel(number, cx, |channel, cx| channel.fail(error, cause, cx)) == Some(true) {
-            tracing::debug!(
-                connection = self.info.name,
-                channel = number,
-                error = error.to_string(),
-                "closing a channel"
-            );
+            self.log_channel_error(number, error);
         }
     }
 
@@ -66,9 +61,11 @@ impl Connection {
         if self.phase == Phase::Greeting {
             return self.enter(Phase::Finished, cx);
         }
-        // A refused login has been logged with its cause.
-        if !cx.shard.is_stopping && !is_drained(cx) && error.code != ReplyCode::AccessRefused {
-            tracing::warn!(connection = self.info.name, error = error.to_string(), "closing a connection");
+        if cx.shard.is_stopping || is_drained(cx) {
+            self.log_shutdown(error);
+        } else if error.code != ReplyCode::AccessRefused || self.client.is_some() {
+            // A refused login has been logged with its cause.
+            self.log_error(error);
         }
         self.flush_confirms(cx);
         self.send(
@@ -128,6 +125,7 @@ impl Connection {
 
     /// The socket is gone. What the client sent before is still carried out, unless an alarm is holding it up.
     pub fn on_hang_up(&mut self, cx: &mut Context<'_>) {
+        self.log_hang_up();
         (self.writer.token, self.unread) = (None, Default::default());
         if self.is_blocked() {
             self.parked = Default::default();

@@ -123,7 +123,7 @@ impl Connection {
                 Ok(())
             }
             Err(cause) => {
-                tracing::warn!(connection = self.info.name, cause, "login refused");
+                self.log_refused_login(&cause);
                 self.announce_login("user.authentication.failure", &claimed[..claimed.len().min(255)], mechanism, cx);
                 if !self.writer.capabilities.authentication_failure_close {
                     self.enter(Phase::Finished, cx);
@@ -180,6 +180,8 @@ impl Connection {
         let (user, _) = self.info.login.as_ref().expect("the login comes before the open");
         let options = ClientOptions {
             connection_name: self.info.name.clone(),
+            from: self.info.socket.remote.ip(),
+            own_name: self.info.own_name().map(Name::from),
             properties_max: PropertiesMax(self.writer.frame_max - ContentHeader::basic(0, &[]).wire_len()),
             live_prefetch: self.info.properties.view().get("product") == Some("py-amqp".into()),
             is_link: self.info.link_user.as_ref() == Some(user),
@@ -187,7 +189,7 @@ impl Connection {
         let client = Client::open(self.id(), user, vhost, options, cx.shard)?;
         self.announce_connection(&client, true, cx);
         self.client = Some(client);
-        tracing::debug!(connection = self.info.name, user = &*text(user), vhost = &*text(vhost), "connection opened");
+        self.log_opened();
         self.phase = Phase::Admitting;
         if !self.has_open_claims() {
             self.finish_opening(cx);

@@ -78,8 +78,7 @@ impl Connection {
             self.liveness.last_read = now;
         }
         if self.read_deadline() <= now {
-            let (connection, heartbeat) = (&self.info.name, self.info.heartbeat);
-            tracing::warn!(connection, heartbeat, "closing a connection: missed heartbeats");
+            self.log_missed_heartbeats();
         }
         if self.liveness.deadline.min(self.read_deadline()) <= now {
             self.liveness.deadline = Time::NEVER;

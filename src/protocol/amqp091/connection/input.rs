@@ -5,7 +5,7 @@ use std::mem;
 use super::{Connection, Phase};
 use crate::amqp::frame::{self, ChannelFrames, Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::{self, *};
-use crate::amqp::{Exception, ReplyCode, text};
+use crate::amqp::{Exception, ReplyCode};
 use crate::client::Channel;
 use crate::protocol::Context;
 use crate::protocol::amqp091::channel::{AmqpChannel, is_publish_or_ack, method_of, method_of_content};
@@ -220,7 +220,7 @@ impl Connection {
             // A password is checked at login and does not expire, so there is nothing to renew.
             (Phase::Running, Method::ConnectionUpdateSecret(_)) => self.send(0, ConnectionUpdateSecretOk {}, cx),
             (_, Method::ConnectionClose(close)) => {
-                tracing::debug!(connection = self.info.name, reason = &*text(close.text), "closed by the client");
+                self.log_closed_by_client(close.text);
                 self.on_close(cx);
             }
             _ => {

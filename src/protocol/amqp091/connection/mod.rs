@@ -6,6 +6,7 @@ mod closing;
 mod handshake;
 mod heartbeat;
 mod input;
+mod log;
 
 use std::mem;
 
