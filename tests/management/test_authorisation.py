@@ -12,7 +12,7 @@ TABLE = (Path(__file__).parents[2] / "src/management/api/routes.rs").read_text()
 ROUTES = re.findall(r'(GET|PUT|POST|DELETE) "([^"]+)" =>', TABLE)
 
 FOR_ADMINISTRATORS = re.compile(
-    r"\w+ (users|auth|permissions|topic-permissions|definitions|global-parameters|backup)\b"
+    r"\w+ (users|auth|permissions|topic-permissions|definitions|global-parameters|backup|log-level)\b"
     r"|GET vhosts/.*permissions|(PUT|POST|DELETE) (vhosts|vhost-limits|user-limits|operator-policies|cluster)"
     r"|(POST|DELETE) (queues/quorum|rebalance)/"
 )

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("running", "pairs")
+pytest.register_assert_rewrite("running", "pairs", "audit_trail")
 
 from authority import Authority  # noqa: E402
 from pairs import sites  # noqa: E402
