@@ -250,6 +250,7 @@ impl Channel {
         let Some(queue) = cx.topology()?.queue_to_delete(name)? else {
             return self.leave_unchanged(request, Unchanged::Missing, cx);
         };
+        cx.client.report_deleting(name, true, cx.shard);
         self.ask(queue, deletion, cx);
         let is_durable = cx.shard.catalog.queues.get(queue.key).is_some_and(|it| it.definition.is_stored());
         Ok(Some(if is_durable { WaitingFor::DurableDeletion } else { WaitingFor::Answer }))

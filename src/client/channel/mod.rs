@@ -406,6 +406,9 @@ impl Channel {
             return self.on_consumer_answer(request, queue, consumer, answer, cx);
         }
         audit::on_answer(&request.operation, waited_for, &answer, cx.client, cx.shard);
+        if let Operation::DeleteQueue { name, .. } = &request.operation {
+            cx.client.report_deleting(name, false, cx.shard);
+        }
         match (answer, &request.operation) {
             _ if !self.is_open() => Ok(None),
             (Answer::Refused(error), _) => Err(error),
