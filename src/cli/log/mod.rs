@@ -63,7 +63,19 @@ fn write_lines(queue: &Queue) -> ! {
 /// When dropped, waits for the queued lines to be written. If that takes too long, it saves the audit lines among them.
 pub struct FlushGuard {
     queue: Arc<Queue>,
-    unwritten_file: PathBuf,
+    unwritten_file: Option<PathBuf>,
+}
+
+impl FlushGuard {
+    /// Logs what is waiting in a broker's data directory, and lets this process save lines there.
+    pub fn use_data_dir(&mut self, data_dir: &Path) {
+        let file = self.unwritten_file.insert(data_dir.join(UNWRITTEN_FILE));
+        if file.exists() {
+            let file = file.display().to_string();
+            tracing::warn!(file, "an earlier stop could not write all audit lines to the log; they are in this file");
+        }
+        recovery::log_notes(data_dir);
+    }
 }
 
 impl Drop for FlushGuard {
@@ -78,7 +90,7 @@ impl Drop for FlushGuard {
             }
             if last_progress.elapsed() > STUCK_TIMEOUT || began.elapsed() > FLUSH_TIMEOUT {
                 // There is nowhere left to report a failure.
-                let _ = self.queue.save_audit_lines(&self.unwritten_file);
+                let _ = self.unwritten_file.as_ref().map(|file| self.queue.save_audit_lines(file));
                 return;
             }
             thread::sleep(Duration::from_millis(1));
@@ -87,7 +99,7 @@ impl Drop for FlushGuard {
 }
 
 impl LogSettings {
-    pub fn start(self, data_dir: &Path) -> io::Result<FlushGuard> {
+    pub fn start(self) -> io::Result<FlushGuard> {
         let queue = Arc::new(Queue::new());
         let own = queue.clone();
         let thread = thread::Builder::new().name("log".into()).spawn(move || {
@@ -104,13 +116,6 @@ impl LogSettings {
                 subscriber.with(dynamic_filter_fn(|line, _| filter::admits(line))).init();
             }
         }
-
-        let unwritten_file = data_dir.join(UNWRITTEN_FILE);
-        if unwritten_file.exists() {
-            let file = unwritten_file.display().to_string();
-            tracing::warn!(file, "an earlier stop could not write all audit lines to the log; they are in this file");
-        }
-        recovery::log_notes(data_dir);
-        Ok(FlushGuard { queue, unwritten_file })
+        Ok(FlushGuard { queue, unwritten_file: None })
     }
 }

@@ -155,10 +155,12 @@ impl Queue {
 
     pub fn report_drops(&self) {
         if let count @ 1.. = self.unreported_audit_lines.swap(0, Relaxed) {
-            tracing::error!(target: target::MISSING_LINES, kind = "audit", count, "audit lines were dropped, since the log was not read");
+            let message = "audit lines were dropped, since the log was not read";
+            tracing::error!(target: target::MISSING_LINES, kind = "audit", count, "{message}");
         }
         if let count @ 1.. = self.unreported_other_lines.swap(0, Relaxed) {
-            tracing::warn!(target: target::MISSING_LINES, kind = "other", count, "lines were dropped, since the log was not read");
+            let message = "lines were dropped, since the log was not read";
+            tracing::warn!(target: target::MISSING_LINES, kind = "other", count, "{message}");
         }
     }
 
