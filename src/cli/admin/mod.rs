@@ -15,6 +15,7 @@ mod ping;
 mod progress;
 mod recover;
 mod repair;
+mod top;
 mod view;
 
 pub use self::arguments::Command;
@@ -27,6 +28,7 @@ impl Command {
             Self::Ping(command) => ping::ping(command),
             Self::Status(status) => view::status(status),
             Self::List(list) => view::list(list),
+            Self::Top(command) => top::top(command),
             Self::Explain(explain) => view::explain(explain),
             Self::Add(add) => match &add.addition {
                 Addition::User(user) => change::add_user(user),

@@ -89,7 +89,8 @@ fn by_password(
 ) -> Result<Arc<User>> {
     let user = catalog.users.get(name).filter(|user| user.password.accepts(password)).cloned();
     if user.is_none() {
-        tracing::warn!(target: CONNECTION_ERRORS, user = &*String::from_utf8_lossy(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
+        let (user, from) = (String::from_utf8_lossy(&name[..name.len().min(255)]), remote.ip().to_canonical());
+        tracing::warn!(target: CONNECTION_ERRORS, user = &*user, %from, "refused an HTTP login");
     }
     admit(catalog, user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }
