@@ -179,7 +179,7 @@ pub async fn get(request: ApiRequest) -> Reply {
         }
     };
     let got = fetch(&request, queue, count, &mut mode).await?;
-    if !got.is_empty() && matches!(disposition, Disposition::Ack | Disposition::Discard) {
+    if !got.is_empty() && matches!((mode, disposition), (GetAckMode::NoAck, _) | (_, Some(Disposition::Discard))) {
         let (vhost, queue) = (request.logged("vhost"), request.logged("queue"));
         audit!(request.actor(), "messages.taken", vhost = vhost, queue = queue, messages = got.len());
     }
