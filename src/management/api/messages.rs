@@ -10,6 +10,7 @@ use crate::amqp::{Properties, text};
 use crate::client::login::Login;
 use crate::context::tracer::Action;
 use crate::ids::QueueAddress;
+use crate::logging::audit;
 use crate::management::http::error::{Error, Reply, Result, ok};
 use crate::management::http::fields::Fields;
 use crate::management::http::input::{Input, required};
@@ -193,6 +194,10 @@ pub async fn get(request: ApiRequest) -> Reply {
     let got = fetch(&request, queue, count, &mut mode).await?;
     let settled = || disposition.map_or(Action::Requeued { reason: "put_back".into() }, Action::from);
     trace_get(&request, queue, &got, matches!(mode, GetAckMode::Consumer(_)).then(settled).as_ref());
+    if !got.is_empty() && matches!((mode, disposition), (GetAckMode::NoAck, _) | (_, Some(Disposition::Discard))) {
+        let (vhost, queue) = (request.logged("vhost"), request.logged("queue"));
+        audit!(request.actor(), "messages.taken", vhost = vhost, queue = queue, messages = got.len());
+    }
     if let GetAckMode::Consumer(consumer) = mode {
         let all = disposition.map(|disposition| Settlement::UpTo(DeliveryNumber::MAX, disposition));
         for settlement in all.into_iter().chain([Settlement::Close { last_seen: None }]) {

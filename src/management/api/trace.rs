@@ -21,6 +21,7 @@ use super::request::ApiRequest;
 use super::{gather, repair};
 use crate::catalog::Authorizer;
 use crate::context::tracer::{Permissions, Trace};
+use crate::logging::audit;
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::peers::full_name;
 use crate::management::peers::question::Topic;
@@ -209,6 +210,8 @@ pub async fn follow(request: ApiRequest) -> Reply {
         told_left_out: 0,
     };
     session.collect(false).await?;
+    // The matches are left out, since they quote messages.
+    audit!(session.request.actor(), "trace.started", vhost = session.request.logged("vhost"), seconds = seconds);
     let until = session.request.node.clock.now() + Duration::from_secs(seconds);
     tokio::spawn(session.run(until));
     // The second header keeps nginx from holding the lines back.
