@@ -90,6 +90,8 @@ pub struct Pump {
     pub allowance: u64,
     /// The same in bytes of bodies.
     pub byte_allowance: u64,
+    /// The acks of later delivery tags are held back, so that the source sends no more in their place.
+    pub ack_limit: u64,
     /// How many messages the destination has taken.
     pub forwarded: u64,
     /// Why some message that is held has had to be sent again.
@@ -125,6 +127,7 @@ impl Pump {
             unroutable,
             allowance: u64::MAX,
             byte_allowance: u64::MAX,
+            ack_limit: u64::MAX,
             forwarded: 0,
             refusal: None,
             unsent: VecDeque::new(),
@@ -356,6 +359,7 @@ impl Pump {
 
     /// One ack covers all that is done up to the first message that is still held. Those beyond it go singly.
     pub fn send_acks(&mut self, source: &mut Connection) {
+        let mut held_back = Vec::from_iter(self.done.extract_if(.., |tag| *tag > self.ack_limit));
         if !self.done.is_empty() && self.ack_mode != AckMode::NoAck {
             let held = self.sent.iter().flatten().chain(&self.unsent).chain(&self.refused);
             let first_held = held.map(|held| held.message.tag).min().unwrap_or(u64::MAX);
@@ -367,6 +371,7 @@ impl Pump {
             }
         }
         self.done.clear();
+        self.done.append(&mut held_back);
     }
 }
 

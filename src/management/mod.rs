@@ -26,7 +26,7 @@ mod http;
 mod metrics;
 mod node;
 mod peers;
-mod product;
+pub mod product;
 mod reactors;
 mod repair;
 mod stats;

@@ -52,3 +52,14 @@ consoleTest("a long repair shows its progress, and stops when asked", async ({ p
   await sees(dialog, "Stopped.");
   await sees(dialog, `Sent back ${requests.toLocaleString("en")} message`);
 });
+
+consoleTest("a stream can only be searched", async ({ page, vhost, channel }) => {
+  await channel.assertQueue("events", { arguments: { "x-queue-type": "stream" } });
+  for (const body of ["one", "two"]) channel.sendToQueue("events", Buffer.from(body));
+  await channel.waitForConfirms();
+  await visit(page, ["queues", vhost, "events"]);
+  await press(page, "Find");
+  const dialog = page.getByRole("dialog");
+  await shows(dialog.getByLabel("What to do").locator("option"), ["Find messages"]);
+  await start(dialog, { [MATCH]: "body=two" }, "Found 1 message.");
+});

@@ -129,6 +129,61 @@ def test_it_fails_if_a_queue_is_short_and_pushes_out_no_message(here, there):
     here.shovel_is("running")
 
 
+def test_it_takes_no_message_that_it_would_have_to_give_back(here, there):
+    # The old broker drops a message that comes back to it even once.
+    fragile, bodies = QUORUM | {"x-delivery-limit": 0}, [body.zfill(4) for body in numbered(1200)]
+    limits = {"count": {"x-max-length": 700}, "refusing": {"x-max-length": 700, "x-overflow": "reject-publish"}}
+    for queue, limit in limits.items():
+        fill(there.ch, queue, bodies, fragile)
+        fill(here.ch, queue, arguments=QUORUM | limit)
+    migrate(here, there, status=1)
+    first = {queue: texts(take_all(here.ch, queue)) for queue in limits}
+    migrate(here, there)
+    for queue in limits:
+        assert (first[queue], texts(take_all(here.ch, queue))) == (bodies[:700], bodies[700:])
+
+
+def test_a_quorum_queue_is_not_tried_again_with_a_message_that_does_not_fit(here, there):
+    fill(there.ch, "q", ["a", "too large", "b"], QUORUM | {"x-delivery-limit": 1})
+    fill(here.ch, "q", arguments=QUORUM | {"x-max-length-bytes": 5})
+    assert "length limit" in migrate(here, there, status=1)["/", "q"]["problem"]
+    assert here.ch.drain("q") + there.ch.drain("q") == ["a", "too large", "b"]
+
+
+def test_messages_that_clients_of_the_old_broker_hold_or_keep_it_from_are_short(here, there):
+    holder = there.channel()
+    holder.get(fill(there.ch, "held", numbered(3)))
+    holder.qos(1)
+    holder.consume(fill(there.ch, "single", numbered(3), {"x-single-active-consumer": True}))
+    holder.consume(fill(there.ch, "exclusive", numbered(3)), exclusive=True)
+    rows = migrate(here, there, status=1)
+    counts = {queue: (row["moved"], row["short"]) for (_, queue), row in rows.items()}
+    assert counts == {"held": (2, True), "single": (0, True), "exclusive": (0, True)}
+    assert rows["/", "held"]["left"] == 1
+
+
+def test_odd_names_and_repeated_ids_move(here, there):
+    names = [there.ch.queue(name=name) for name in ("", "a/b?c#d%2F", "..", "żółw \x1b[2J", "x" * 255)]
+    for name in names:
+        there.ch.put(name, "one", "two", message_id="same")
+    fill(here.ch, "ids", ["zero"], {"x-deduplication-window": 600_000}, message_id="same")
+    fill(there.ch, "ids", ["one", "two"], message_id="same")
+    result = here.broker.attempt(*arguments(there))
+    assert result.returncode == 0 and "\x1b" not in result.stdout + result.stderr
+    assert [here.ch.drain(name) for name in names] == [["one", "two"]] * len(names)
+    assert here.ch.drain("ids") == ["zero", "one", "two"]
+
+
+def test_what_retention_has_dropped_here_is_not_copied_again(here, there):
+    bodies = [body.zfill(4) for body in numbered(1000)]
+    fill(there.ch, "s", bodies, STREAM)
+    fill(here.ch, "s", arguments=STREAM | {"x-max-length-bytes": 400})
+    migrate(here, there)
+    eventually(lambda: here.ch.depth("s") == 100)
+    assert migrate(here, there)["/", "s"]["moved"] == 0
+    assert texts(read_stream(here, "s")) == bodies[-100:]
+
+
 def test_it_follows_new_messages_and_new_queues_until_it_is_stopped(here, there):
     fill(there.ch, "q", ["before"])
     with in_background(here, there, "--follow") as process:

@@ -6,7 +6,7 @@ import threading
 
 import requests
 
-from shortcuts import fill, numbered, receive
+from shortcuts import NEVER_MS, fill, numbered, receive
 from wire import eventually
 
 LIMIT = "memory_limit = '96MB'"
@@ -25,11 +25,19 @@ def download(broker):
 
 def test_a_broker_starts_on_a_backup_with_all_that_was_confirmed_before_it(start_broker, tmp_path):
     broker = start_broker(config=LIMIT)
-    ch, publisher = broker.channel(confirm=True), broker.channel(confirm=True)
+    ch = broker.channel(confirm=True)
     deep, busy, bodies = ch.queue(durable=True), ch.queue(durable=True), numbered(600, 50_000)
     fill(ch, deep, bodies, delivery_mode=2)
     stream = ch.queue({"x-queue-type": "stream"}, durable=True)
     fill(ch, stream, bodies[:400])
+    unique = ch.queue({"x-deduplication-window": NEVER_MS}, durable=True)
+    ch.put(unique, "first", message_id="42", delivery_mode=2)
+    assert ch.drain(unique) == ["first"]
+    # The id goes to `ids/` when the log that has it retires.
+    broker.stop()
+    broker = start_broker(config=LIMIT)
+    publisher = broker.channel(confirm=True)
+    eventually(lambda: any((broker.data_dir / "ids").glob("*.ids")))
     confirmed, is_over = [], threading.Event()
 
     def publish():
@@ -56,6 +64,9 @@ def test_a_broker_starts_on_a_backup_with_all_that_was_confirmed_before_it(start
     restored = start_broker(data_dir=tmp_path / "backup")
     assert take_all(restored, deep) == bodies
     assert [it["payload"] for it in restored.admin("find", stream, "--json")] == bodies[:400]
+    ch = restored.channel(confirm=True)
+    ch.put(unique, "again", message_id="42")
+    assert ch.depth(unique) == 0
     kept = take_all(restored, busy)
     assert len(kept) >= before
     assert kept == confirmed[: len(kept)]

@@ -166,8 +166,11 @@ def test_a_stream_is_a_destination_and_is_searched_but_gives_nothing_up(broker, 
     [message] = broker.admin("find", stream, "--match", "body=02718", "--json")
     assert (message["offset"], message["payload"]) == (2718, bodies[2718])
     assert found(broker, stream) == bodies
+    assert peek(broker, stream, 2950) == bodies[2950:]
     for arguments in (["move", stream, queue], ["redrive", stream], ["discard", stream, "--match", "body=1"]):
         assert "is a stream" in broker.attempt(*arguments).stderr
+    broker.put("/api/policies/%2F/short", {"pattern": "", "definition": {"max-length-bytes": 10_000}})
+    eventually(lambda: found(broker, stream), bodies[-10:])
 
 
 def test_bad_input_changes_nothing(broker, ch):
@@ -290,7 +293,7 @@ def test_a_move_that_is_cancelled_or_killed_loses_nothing_and_what_it_reports_is
 
 def test_each_needs_the_permissions_of_its_gets_and_publishes(broker, ch):
     source, destination = ch.queue(), ch.queue()
-    ch.put(source, "kept", user_id="guest")
+    ch.put(source, "kept")
     broker.put("/api/users/operator", {"password": "secret", "tags": "management"})
 
     def statuses(read, write):
@@ -304,3 +307,17 @@ def test_each_needs_the_permissions_of_its_gets_and_publishes(broker, ch):
     assert ch.depth(source) == 1
     assert statuses(read=source, write=r"^amq\.default$") == [200, 200, 200, 200]
     assert ch.drain(destination) == ["kept"]
+
+    # Like a publish, a move cannot speak for another user.
+    ch.put(source, "anonymous")
+    ch.put(source, "signed", "behind", user_id="guest")
+    url = f"{broker.http_url}/api/queues/%2F/{source}/move"
+
+    def move():
+        return requests.post(url, json={"destination": destination}, auth=("operator", "secret"), timeout=60).json()
+
+    answer = move()
+    assert answer["count"] == 1 and "user_id 'guest'" in answer["stopped"]
+    broker.put("/api/users/operator", {"password": "secret", "tags": "management,impersonator"})
+    assert move()["count"] == 2
+    assert ch.drain(destination) == ["anonymous", "signed", "behind"]

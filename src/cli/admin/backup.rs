@@ -155,5 +155,15 @@ pub fn backup(command: &Backup) -> Result<(), Error> {
     if !existed {
         sync_dir(&dir.join(".."))?;
     }
-    if command.json { print(&output::json(&unpacking.manifest)) } else { describe(&unpacking.manifest, dir) }
+    let manifest = &unpacking.manifest;
+    if command.json { print(&output::json(manifest)) } else { describe(manifest, dir) }?;
+    // What other nodes hold is for their own backups, but this node's share must be whole.
+    let is_elsewhere = |queue: &Value| queue["reason"] == "other_node" || queue["reason"] == "no_member";
+    if manifest["has_all_definitions"] == false || !items(&manifest["incomplete_queues"]).iter().all(is_elsewhere) {
+        return Err(Error::in_file(
+            dir,
+            "it is kept, but may lack some of what was confirmed, since the node is behind",
+        ));
+    }
+    Ok(())
 }

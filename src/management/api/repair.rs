@@ -108,7 +108,11 @@ async fn carry_out(request: &ApiRequest, repair: Repair, order: Order) -> Result
     };
     let action = match repair {
         Repair::Find => Action::Find(&mut show),
-        Repair::Move => Action::Move(order.destination.clone()),
+        Repair::Move => {
+            let may_claim_any = ["administrator", "impersonator"].into_iter().any(|tag| request.user.has_tag(tag));
+            let only_user = (!may_claim_any).then(|| request.user.name.clone());
+            Action::Move { destination: order.destination.clone(), only_user }
+        }
         Repair::Discard => Action::Discard,
         Repair::Redrive => Action::Redrive,
     };

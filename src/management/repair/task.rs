@@ -16,9 +16,9 @@ use tokio::time::Instant;
 use super::destination::{self, Destination, Transfer};
 use super::served::ServedQueue;
 use super::walk::{Found, Walk};
-use crate::amqp::Name;
+use crate::amqp::{Name, text};
 use crate::management::http::error::{Error, Result};
-use crate::message::{Filter, Rewriter, last_death_queue};
+use crate::message::{Filter, Message, Rewriter, last_death_queue};
 use crate::queue::{MessageState, Position};
 
 /// No slice begins after this.
@@ -29,7 +29,11 @@ const STATES: [MessageState; 3] = [MessageState::Ready, MessageState::Delayed, M
 pub enum Action<'a> {
     /// It is shown each match, and returns whether this stretch has room for another.
     Find(&'a mut (dyn FnMut(MessageState, &Found) -> bool + Send)),
-    Move(Name),
+    /// Like a publish, it takes no message with another's `user_id` if it has an `only_user`.
+    Move {
+        destination: Name,
+        only_user: Option<Name>,
+    },
     Discard,
     Redrive,
 }
@@ -176,7 +180,7 @@ impl Task<'_, '_> {
                 self.progress.count += count;
                 Ok(SliceEnd::Whole)
             }
-            Action::Move(_) | Action::Redrive => self.transfer(state, &matches).await,
+            Action::Move { .. } | Action::Redrive => self.transfer(state, &matches).await,
         }
     }
 
@@ -188,8 +192,13 @@ impl Task<'_, '_> {
     async fn transfer(&mut self, state: MessageState, matches: &[&Found]) -> Result<SliceEnd> {
         let (mut wanted, mut transfers, mut left) = (Vec::new(), Vec::new(), Vec::new());
         let (mut rewriter, chosen) = (Rewriter::default(), self.chosen_destination()?);
+        let mut forbidden = SliceEnd::Whole;
         for Found { located, entry } in matches {
             let message = entry.loaded_message();
+            if let Err(error) = self.check_user_id(message) {
+                forbidden = SliceEnd::Before(located.position, Some(error));
+                break;
+            }
             let died_in = last_death_queue(message.envelope());
             let (destination, message) = if let Some(destination) = &chosen {
                 (destination.clone(), rewriter.moved(message))
@@ -233,7 +242,19 @@ impl Task<'_, '_> {
                 *if is_dead { &mut self.progress.queue_gone } else { &mut self.progress.not_dead } += 1;
             }
         }
-        Ok(end)
+        Ok(if matches!(end, SliceEnd::Whole) { forbidden } else { end })
+    }
+
+    /// A redrive needs no such check, since a message goes only where it has been.
+    fn check_user_id(&self, message: &Message) -> Result<()> {
+        let Action::Move { only_user: Some(user), .. } = &self.action else { return Ok(()) };
+        match message.envelope().decode().user_id.filter(|claimed| **claimed != **user) {
+            Some(claimed) => Err(Error::bad(format!(
+                "a message has the user_id '{}', and user '{user}' is no administrator or impersonator",
+                text(claimed)
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// A move's destination. It fails if no message may be sent now.
@@ -242,7 +263,7 @@ impl Task<'_, '_> {
         if self.queue.node.gauges.disk_alarm.load(Relaxed) {
             return Err(Error::bad("publishing is blocked: low on disk"));
         }
-        let Action::Move(name) = &self.action else { return Ok(None) };
+        let Action::Move { destination: name, .. } = &self.action else { return Ok(None) };
         let name = name.clone();
         self.destination(&name).map(Some).ok_or_else(|| Error::bad(format!("no queue '{name}' to move to")))
     }

@@ -91,8 +91,8 @@ impl Side {
     }
 
     /// Migrations from several brokers may run at once, so each has its own user.
-    pub fn new_broker(api: Api, amqp: Option<&str>, from: &str) -> Result<Self, Error> {
-        let (amqp, from) = (find_amqp(&api, amqp, "--to-amqp")?, from.rsplit('@').next().unwrap_or_default());
+    pub fn new_broker(api: Api, amqp: Option<&str>, old: &Self) -> Result<Self, Error> {
+        let (amqp, from) = (find_amqp(&api, amqp, "--to-amqp")?, &old.api.base);
         Ok(Self::new(api, amqp, format!("{USER_PREFIX}{:08x}", xxh3_64(from.as_bytes()) as u32), "administrator"))
     }
 
@@ -107,7 +107,8 @@ impl Side {
         }
         if !self.own_vhosts.contains(vhost) {
             let write = if self.own_tags.is_empty() { "" } else { ".*" };
-            let permission: Value = json!({"configure": "", "write": write, "read": ".*"});
+            // Some releases of RabbitMQ count a queue's messages only for those who may configure it.
+            let permission: Value = json!({"configure": ".*", "write": write, "read": ".*"});
             self.api.put(&path("permissions", &[vhost, &self.own_user]), &permission)?;
             self.own_vhosts.insert(vhost.into());
         }

@@ -13,16 +13,52 @@ use crate::cli::admin::import;
 use crate::cli::admin::output::items;
 use crate::links::settings::is_of_links;
 use crate::management::definitions::report::Report;
+use crate::management::product::PRODUCT;
 use crate::server::Error;
 
 pub struct Definitions {
     file: Map<String, Value>,
+    server_named: Map<String, Value>,
     /// The entries that have been imported, each as its section and its text.
     imported: BTreeSet<(String, String)>,
 }
 
 fn is_link(section: &str, entry: &Value) -> bool {
     section == "parameters" && entry["component"].as_str().is_some_and(|it| is_of_links(it.as_bytes()))
+}
+
+fn text<'a>(entry: &'a Value, key: &str) -> &'a str {
+    entry[key].as_str().unwrap_or_default()
+}
+
+/// A queue without a type of its own is a classic one, also if its vhost has since got another default.
+fn name_classic_queues(file: &mut Map<String, Value>) {
+    let vhosts = file.get("vhosts").map_or(&[][..], items).iter();
+    let vhosts = vhosts.filter(|it| matches!(text(&it["metadata"], "default_queue_type"), "quorum" | "stream"));
+    let vhosts: BTreeSet<_> = vhosts.map(|it| text(it, "name").to_owned()).collect();
+    for queue in file.get_mut("queues").and_then(Value::as_array_mut).into_iter().flatten() {
+        if vhosts.contains(text(queue, "vhost"))
+            && let Some(arguments) = queue.get_mut("arguments").and_then(Value::as_object_mut)
+        {
+            arguments.entry("x-queue-type").or_insert("classic".into());
+        }
+    }
+}
+
+/// Takes out the server-named queues that outlast their consumers, with their bindings. An import passes over those
+/// unless Leveret has exported them, so they get a file that says so.
+fn split_off_server_named(file: &mut Map<String, Value>) -> Map<String, Value> {
+    let mut take = |section: &str, is_taken: &dyn Fn(&Value) -> bool| -> Vec<_> {
+        let entries = file.get_mut(section).and_then(Value::as_array_mut);
+        entries.into_iter().flat_map(|entries| entries.extract_if(.., |entry| is_taken(entry))).collect()
+    };
+    let queues = take("queues", &|it| text(it, "name").starts_with("amq.gen-") && it["auto_delete"] != true);
+    let names: BTreeSet<_> = queues.iter().map(|it| (text(it, "vhost"), text(it, "name"))).collect();
+    let bindings = take("bindings", &|it| {
+        it["destination_type"] == "queue" && names.contains(&(text(it, "vhost"), text(it, "destination")))
+    });
+    let entries = [("product_name", PRODUCT.into()), ("queues", queues.into()), ("bindings", bindings.into())];
+    entries.into_iter().map(|(key, value)| (key.into(), value)).collect()
 }
 
 impl Definitions {
@@ -35,7 +71,12 @@ impl Definitions {
                 entries.retain(|entry| !entry[key].as_str().is_some_and(|name| name.starts_with(USER_PREFIX)));
             }
         }
-        Ok(Self { file, imported: BTreeSet::new() })
+        name_classic_queues(&mut file);
+        Ok(Self { server_named: split_off_server_named(&mut file), file, imported: BTreeSet::new() })
+    }
+
+    pub fn is_from_leveret(&self) -> bool {
+        self.file.get("product_name").is_some_and(|name| name == PRODUCT)
     }
 
     fn entries(&self, section: &str) -> &[Value] {
@@ -49,7 +90,8 @@ impl Definitions {
     /// One that the broker does not list comes from LDAP or the like, and is taken at its word.
     pub fn lets_read(&self, user: &[u8], vhost: &str) -> bool {
         let is_user = |name: &Value| name.as_str().is_some_and(|name| name.as_bytes() == user);
-        let reads_all = |it: &Value| is_user(&it["user"]) && it["vhost"] == vhost && it["read"] == ".*";
+        let reads_all =
+            |it: &Value| is_user(&it["user"]) && it["vhost"] == vhost && it["read"] == ".*" && it["configure"] == ".*";
         !self.entries("users").iter().any(|it| is_user(&it["name"]))
             || self.entries("permissions").iter().any(reads_all)
     }
@@ -62,7 +104,17 @@ impl Definitions {
 
     /// Imports those entries that `is_chosen` picks, and that it has not imported before.
     fn import(&mut self, new: &Side, is_chosen: impl Fn(&str, &Value) -> bool) -> Result<(), Error> {
-        let (mut file, mut added) = (self.file.clone(), Vec::new());
+        self.import_file(self.file.clone(), new, &is_chosen)?;
+        self.import_file(self.server_named.clone(), new, &is_chosen)
+    }
+
+    fn import_file(
+        &mut self,
+        mut file: Map<String, Value>,
+        new: &Side,
+        is_chosen: impl Fn(&str, &Value) -> bool,
+    ) -> Result<(), Error> {
+        let mut added = Vec::new();
         for (section, entries) in &mut file {
             entries.as_array_mut().into_iter().for_each(|entries| {
                 entries.retain(|entry| {
@@ -94,7 +146,7 @@ impl Definitions {
 
     /// Imports what is new or has changed on the old broker. What has since been changed here stays.
     pub fn refresh(&mut self, old: &Side, new: &Side) -> Result<(), Error> {
-        self.file = Self::fetch(old)?.file;
+        Self { file: self.file, server_named: self.server_named, .. } = Self::fetch(old)?;
         self.import_new(new)
     }
 }

@@ -5,6 +5,7 @@
 
 mod access;
 mod definitions;
+mod intake;
 mod report;
 mod rounds;
 mod row;
@@ -32,13 +33,17 @@ fn note(text: &str) {
     eprintln!("{}", escape_controls(text));
 }
 
+fn warn(text: &str) {
+    note(&format!("leveret: warning: {text}"));
+}
+
 pub fn migrate(command: &Migrate) -> Result<(), Error> {
     if command.dry_run && command.follow {
         return Err(Error::new("give either --dry-run or --follow"));
     }
-    let new = Side::new_broker(command.target().connect()?, command.to_amqp.as_deref(), &command.from)?;
     let old =
         Side::old_broker(&command.from, command.amqp.as_deref()).map_err(|it| Error::new(format!("--from: {it}")))?;
+    let new = Side::new_broker(command.target().connect()?, command.to_amqp.as_deref(), &old)?;
     let mut definitions = Definitions::fetch(&old)?;
     let mut migration = Migration::new(old, new)?;
     if command.dry_run {
@@ -75,19 +80,19 @@ fn move_messages(command: &Migrate, migration: &mut Migration, definitions: &mut
             // A definition that cannot be imported must not hold up the other queues' messages.
             let moved = migration.round(definitions, Pace::Repeat(FOLLOW_ROUND));
             if let Err(error) = updated.and(moved) {
-                note(&format!("leveret: warning: {error}"));
+                warn(&error.to_string());
                 std::thread::sleep(Duration::from_secs(1));
             }
         }
         definitions.refresh(&migration.old, &migration.new)?;
         migration.round(definitions, Pace::Last(LAST_ROUND))?;
     } else {
+        // It ends with a round that finds nothing, since dead letters reach queues that it has already emptied.
         for _ in 0..ROUNDS_MAX {
-            let moved = migration.round(definitions, Pace::Once)?;
-            if moved == 0 || migration.progress.is_cancelled() || migration.rows().iter().all(|row| !row.is_short()) {
+            if migration.round(definitions, Pace::Once)? == 0 || migration.progress.is_cancelled() {
                 break;
             }
         }
     }
-    migration.count_unacknowledged()
+    migration.verify(definitions)
 }

@@ -17,16 +17,20 @@ use super::row::{Row, Target};
 use super::transfer::{self, Ends, Watch};
 use crate::cli::admin::output::items;
 use crate::cli::admin::progress::Progress;
-use crate::links::client::{Connection, Dialler, Failure, Login, Uri, race};
+use crate::links::client::{Dialler, Failure, Login, Uri, race};
 use crate::protocol::BROKER_ID;
 use crate::server::{Error, tls};
 
 const VHOSTS_AT_ONCE: usize = 32;
 const TRIES_MAX: usize = 3;
 const REPEAT_PAUSE: Duration = Duration::from_millis(200);
-/// RabbitMQ's API takes up to twice its 5 s to show that the command's own deliveries have been acknowledged.
-const STATISTICS_DELAY: Duration = Duration::from_secs(12);
-const OLD_QUEUES: &str = "queues?columns=vhost,name,type,exclusive,auto_delete,messages,messages_unacknowledged";
+/// RabbitMQ's figures of a quorum queue are up to 5 s old.
+const FIGURES_AGE_MAX: Duration = Duration::from_secs(6);
+/// How long a queue has to become empty at the end, beyond the age of its figures.
+const EMPTYING_TIMEOUT: Duration = Duration::from_secs(2);
+/// In this form RabbitMQ asks the queues themselves, so it also works where its statistics are slow or turned off.
+const OLD_QUEUES: &str = "queues?disable_stats=true&enable_queue_totals=true\
+    &columns=vhost,name,type,exclusive,auto_delete,messages,messages_unacknowledged";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pace {
@@ -97,10 +101,10 @@ impl Migration {
             let row = self.rows.entry(key(queue)).or_insert_with(|| Row { vhost, queue: name, ..Row::default() });
             row.kind = queue["type"].as_str().unwrap_or("classic").into();
             (row.is_exclusive, row.is_auto_delete) = (queue["exclusive"] == true, queue["auto_delete"] == true);
-            row.listed = queue["messages"].as_u64().unwrap_or(0);
+            row.listed = queue["messages"].as_u64();
+            row.listed_unacked = queue["messages_unacknowledged"].as_u64().unwrap_or(0);
             if row.is_exclusive {
-                (row.found, row.problem) =
-                    (Some(row.listed), Some("it is exclusive, and ends with its connection".into()));
+                (row.found, row.problem) = (row.listed, Some("it is exclusive, and ends with its connection".into()));
             } else {
                 listed.insert(key(queue));
             }
@@ -110,39 +114,38 @@ impl Migration {
             if !row.is_exclusive && !listed.contains(key) {
                 (row.left, row.problem) = (0, None);
             }
-            listed.contains(key) || row.moved > 0 || (row.is_exclusive && row.listed > 0)
+            listed.contains(key) || row.moved > 0 || (row.is_exclusive && row.listed > Some(0))
         });
         Ok(listed)
     }
 
     /// Counts the messages for a dry run. It uses only the login that was given, and moves nothing.
     pub fn survey(&mut self, definitions: &Definitions) -> Result<(), Error> {
-        let (listed, uri) = (self.list()?, &self.old.amqp);
-        let mut connection = None;
-        self.runtime
-            .block_on(async {
-                for row in self.rows.values_mut() {
-                    row.found = Some(row.listed);
-                    let may_read = definitions.lets_read(uri.user.as_deref().unwrap_or_default(), &row.vhost);
-                    if !may_read || !listed.contains(&(row.vhost.clone(), row.queue.clone())) {
-                        continue;
-                    }
-                    if let Some((_, done)) = connection.take_if(|(vhost, _)| *vhost != row.vhost) {
-                        Connection::close(done).await;
-                    }
-                    let (_, source) = match &mut connection {
-                        Some(connection) => connection,
-                        none => none.insert((row.vhost.clone(), self.dialler.connect(uri, &login(&row.vhost)).await?)),
-                    };
-                    // The API's count may be out of date, and this one leaves out what is unacknowledged.
-                    row.found = source.count(row.queue.as_bytes()).await.map(|it| it.messages).ok().or(row.found);
+        let (_, uri) = (self.list()?, &self.old.amqp);
+        self.rows.values_mut().for_each(|row| row.found = row.listed);
+        let mut rows = Vec::from_iter(self.rows.values_mut().filter(|row| !row.is_exclusive));
+        for rows in rows.chunk_by_mut(|a, b| a.vhost == b.vhost) {
+            let vhost = rows[0].vhost.clone();
+            if !definitions.lets_read(uri.user.as_deref().unwrap_or_default(), &vhost) {
+                continue;
+            }
+            let counted = self.runtime.block_on(async {
+                let mut source = self.dialler.connect(uri, &login(&vhost)).await?;
+                // The API's count of a classic queue is current. Asking one would keep it from expiring.
+                for row in rows.iter_mut().filter(|row| row.kind != "classic") {
+                    let count = source.count(row.queue.as_bytes()).await;
+                    row.found = count.map(|it| it.messages + row.listed_unacked).ok().or(row.found);
                 }
-                if let Some((_, done)) = connection {
-                    done.close().await;
-                }
-                Ok(())
-            })
-            .map_err(|failure: Failure| Error::new(format!("{failure}; --amqp can give the old broker's AMQP address")))
+                source.close().await;
+                Ok::<_, Failure>(())
+            });
+            match counted {
+                Err(failure) if failure.code.is_some() => super::warn(&format!("vhost '{vhost}': {failure}")),
+                Err(failure) => return Err(Error::new(format!("{failure}; --amqp can give the old broker's address"))),
+                Ok(()) => {}
+            }
+        }
+        Ok(())
     }
 
     /// Returns how many messages it has moved.
@@ -166,7 +169,8 @@ impl Migration {
             _ => Watch { is_stopped: self.progress.flag(), deadline: None, moved: self.moved.clone() },
         };
         let repeat_until = if let Pace::Repeat(time) = pace { began + time } else { began };
-        let mut workers = Vec::new();
+        let to_move = by_vhost.values().flatten().filter(|row| row.copied_to.is_none());
+        let (expected, mut workers) = (to_move.filter_map(|row| row.listed).sum::<u64>(), Vec::new());
         for (vhost, rows) in by_vhost {
             let may_read = definitions.lets_read(self.old.amqp.user.as_deref().unwrap_or_default(), vhost);
             let old = if may_read { self.old.amqp.clone() } else { self.old.own_login(vhost)? };
@@ -185,27 +189,33 @@ impl Migration {
             }
             Ok(rows)
         };
-        let rows = self.runtime.block_on(race(moving, show_progress(&mut self.progress, &self.moved)));
+        let rows =
+            self.runtime.block_on(race(moving, show_progress(&mut self.progress, &self.moved, before + expected)));
         self.progress.clear();
         self.rows.extend(rows?.into_iter().map(|row| ((row.vhost.clone(), row.queue.clone()), row)));
         Ok(self.moved.load(Relaxed) - before)
     }
 
-    /// Adds the messages that the old broker's consumers hold to those that are left there, since they may come back.
-    pub fn count_unacknowledged(&mut self) -> Result<(), Error> {
-        let deadline = Instant::now() + STATISTICS_DELAY;
+    /// Checks the queues that seem to be empty against the old broker's own figures. Those also have the messages that
+    /// consumers hold, which may come back, and all that has arrived since the last visit.
+    pub fn verify(&mut self, definitions: &Definitions) -> Result<(), Error> {
+        let is_in_doubt = |row: &Row| !row.is_exclusive && !row.is_stream() && !row.is_short();
+        let lags =
+            !definitions.is_from_leveret() && self.rows.values().any(|it| is_in_doubt(it) && it.kind == "quorum");
+        let current_from = Instant::now() + if lags { FIGURES_AGE_MAX } else { Duration::ZERO };
+        if lags {
+            super::note("Waiting for the old broker's own counts.");
+            std::thread::sleep(FIGURES_AGE_MAX);
+        }
         loop {
-            let queues = self.old.api.get(OLD_QUEUES)?;
-            let held = items(&queues).iter().filter(|it| it["type"] != "stream" && it["exclusive"] != true);
-            let held =
-                held.filter_map(|it| Some((key(it), it["messages_unacknowledged"].as_u64().filter(|it| *it > 0)?)));
-            // Without consumers, what the API shows of a queue that has just been moved are the command's own deliveries.
-            let is_in_doubt = |row: &Row| !row.is_short() && (row.has_consumers || row.moved == 0);
-            let held: Vec<_> = held.filter(|(key, _)| self.rows.get(key).is_some_and(is_in_doubt)).collect();
-            if held.is_empty() || Instant::now() >= deadline {
-                for (key, count) in held {
-                    let row = self.rows.get_mut(&key).expect("it has just been found");
-                    (row.left, row.problem) = (count, Some("consumers of the old broker hold them".into()));
+            let (listed, is_late) = (self.list()?, current_from.elapsed() > EMPTYING_TIMEOUT);
+            let rows = self.rows.iter_mut().filter(|(key, _)| listed.contains(key)).map(|(_, row)| row);
+            let not_empty = Vec::from_iter(rows.filter(|row| is_in_doubt(row) && row.listed > Some(0)));
+            if not_empty.is_empty() || is_late {
+                for row in not_empty {
+                    let is_held = row.listed_unacked > 0;
+                    let cause = if is_held { "consumers of the old broker hold messages" } else { Row::HAS_PUBLISHERS };
+                    (row.left, row.problem) = (row.listed.unwrap_or(0), Some(cause.into()));
                 }
                 return Ok(());
             }
@@ -219,14 +229,14 @@ impl Migration {
 }
 
 /// It never returns.
-async fn show_progress<T>(progress: &mut Progress, moved: &AtomicU64) -> T {
+async fn show_progress<T>(progress: &mut Progress, moved: &AtomicU64, expected: u64) -> T {
     let mut shown = moved.load(Relaxed);
     loop {
         sleep(REPEAT_PAUSE).await;
         if moved.load(Relaxed) > shown {
             progress.show(|| {
                 shown = moved.load(Relaxed);
-                format!("Moved {shown} messages")
+                format!("Moved {shown} of about {} messages", expected.max(shown))
             });
         }
     }
@@ -254,7 +264,8 @@ impl Worker {
                     unreachable = self.visit(row).await.err();
                 }
                 if let Some(failure) = &unreachable {
-                    (row.problem, row.left) = (Some(failure.to_string()), row.found.map_or(row.listed, |_| row.left));
+                    (row.problem, row.left) =
+                        (Some(failure.to_string()), row.found.map_or(row.listed.unwrap_or(0), |_| row.left));
                 }
             }
             if Instant::now() >= repeat_until || self.watch.is_over() {
@@ -270,7 +281,9 @@ impl Worker {
     /// It fails only if there is no connection to be had. Any other trouble is the row's own.
     async fn visit(&mut self, row: &mut Row) -> Result<(), Failure> {
         for tries_left in (0..TRIES_MAX).rev() {
-            let failure = match self.connect().await {
+            let connected = self.connect().await;
+            let is_connecting = connected.is_err();
+            let failure = match connected {
                 Ok(mut ends) => {
                     let outcome = transfer::visit(row, &mut ends, &self.watch).await;
                     self.ends = Some(ends);
@@ -282,9 +295,10 @@ impl Worker {
             };
             self.disconnect().await;
             // A broker that closes a channel will do so again.
-            let is_final = failure.code.is_some_and(|code| (403..=406).contains(&code)) && row.found.is_some();
+            let is_final = failure.code.is_some_and(|code| (403..=406).contains(&code)) && !is_connecting;
             row.problem = Some(failure.text);
             if is_final || tries_left == 0 {
+                row.left = row.found.map_or(row.listed.unwrap_or(0), |_| row.left);
                 break;
             }
             sleep(Duration::from_secs(1)).await;

@@ -8,7 +8,7 @@ use serde_json::Value;
 pub struct Target {
     pub name: String,
     pub is_stream: bool,
-    /// How many messages it may hold, and how many more bytes, before it would drop its oldest.
+    /// How many messages it may hold, and how many more bytes, before it would drop or refuse one.
     pub length_max: Option<u64>,
     pub room_bytes: Option<u64>,
 }
@@ -20,10 +20,7 @@ impl Target {
     pub fn read(queue: &Value) -> Self {
         let setting = |key: &str| [&queue["arguments"][format!("x-{key}")], &queue["effective_policy_definition"][key]];
         let is_stream = queue["type"] == "stream";
-        // Any other overflow refuses a message, which then stays in the old broker.
-        let drops =
-            !is_stream && setting("overflow").into_iter().find_map(Value::as_str).is_none_or(|it| it == "drop-head");
-        let limit = |key| setting(key).into_iter().filter_map(Value::as_u64).min().filter(|_| drops);
+        let limit = |key| setting(key).into_iter().filter_map(Value::as_u64).min().filter(|_| !is_stream);
         let bytes = queue["message_bytes_ready"].as_u64().unwrap_or(0);
         Self {
             name: queue["name"].as_str().unwrap_or_default().into(),
@@ -54,9 +51,14 @@ pub struct Row {
     pub is_auto_delete: bool,
     #[serde(skip)]
     pub has_consumers: bool,
-    /// What the old broker's API says that it holds, which may be some seconds old.
+    /// What the old broker's API says that it holds, which may be some seconds old, and how many of those consumers have.
     #[serde(skip)]
-    pub listed: u64,
+    pub listed: Option<u64>,
+    #[serde(skip)]
+    pub listed_unacked: u64,
+    /// Why this run tries no more.
+    #[serde(skip)]
+    pub given_up: Option<String>,
     #[serde(skip)]
     pub target: Option<Target>,
     /// For a stream: the offset up to which all is known to be here.
@@ -65,6 +67,8 @@ pub struct Row {
 }
 
 impl Row {
+    pub const HAS_PUBLISHERS: &str = "it still gets messages; --follow keeps up with them";
+
     pub fn is_stream(&self) -> bool {
         self.kind == "stream"
     }

@@ -69,24 +69,59 @@ async fn find_end(connection: &mut Connection, stream: &[u8], count: u64) -> Res
     if end.is_none() && count > 0 { Err(Failure::new("the stream has messages, and delivers none")) } else { Ok(end) }
 }
 
-/// How many messages with each fingerprint the stream here has.
-async fn read_fingerprints(new: &mut Connection, stream: &[u8]) -> Result<HashMap<u64, u32>, Failure> {
-    let (count, mut present, mut stripper) = (new.count(stream).await?.messages, HashMap::new(), Stripper::default());
-    let Some(end) = (if count > 0 { find_end(new, stream, count).await? } else { None }) else { return Ok(present) };
-    new.set_prefetch(READ_PREFETCH).await?;
-    consume(new, stream, "first".into()).await?;
+/// Shows each message's offset and fingerprint to `is_last`, from the first until that says so or `end` is reached.
+async fn read(
+    connection: &mut Connection,
+    stream: &[u8],
+    end: u64,
+    mut is_last: impl FnMut(Option<u64>, u64) -> bool,
+) -> Result<(), Failure> {
+    let mut stripper = Stripper::default();
+    connection.set_prefetch(READ_PREFETCH).await?;
+    consume(connection, stream, "first".into()).await?;
     loop {
-        let message = next_message(new, READ_TIMEOUT).await?;
-        let mut message = message.ok_or_else(|| Failure::new("the stream here cannot be read to its end"))?;
-        let is_last = offset_of(&message) >= Some(end);
+        let message = next_message(connection, READ_TIMEOUT).await?;
+        let mut message = message.ok_or_else(|| Failure::new("the stream cannot be read to its end"))?;
+        let offset = offset_of(&message);
         stripper.strip(&mut message, &[OFFSET]);
-        *present.entry(fingerprint(&message)).or_default() += 1;
-        new.send(BasicAck { delivery_tag: message.tag, multiple: false });
-        new.recycle(message);
-        if is_last {
-            return new.close_channel().await.map(|()| present);
+        if is_last(offset, fingerprint(&message)) || offset >= Some(end) {
+            return connection.close_channel().await;
         }
+        connection.send(BasicAck { delivery_tag: message.tag, multiple: false });
+        connection.recycle(message);
     }
+}
+
+/// How many messages with each fingerprint the stream here has, and whether its retention has dropped any.
+async fn read_fingerprints(new: &mut Connection, stream: &[u8]) -> Result<(HashMap<u64, u32>, bool), Failure> {
+    let (count, mut present, mut first) = (new.count(stream).await?.messages, HashMap::new(), None);
+    if let Some(end) = if count > 0 { find_end(new, stream, count).await? } else { None } {
+        let add = |offset, fingerprint| {
+            first = first.or(offset);
+            *present.entry(fingerprint).or_default() += 1;
+            false
+        };
+        read(new, stream, end, add).await?;
+    }
+    Ok((present, first > Some(0)))
+}
+
+/// The offset of the message before the first that is here. Retention is exact here, and may have dropped what the old
+/// broker still has. Copying that again would push out the newer messages.
+async fn find_dropped(
+    old: &mut Connection,
+    stream: &[u8],
+    end: u64,
+    present: &HashMap<u64, u32>,
+) -> Result<Option<u64>, Failure> {
+    let (mut previous, mut is_found) = (None, false);
+    let is_here = |offset, fingerprint| {
+        is_found = present.contains_key(&fingerprint);
+        previous = if is_found { previous } else { offset };
+        is_found
+    };
+    read(old, stream, end, is_here).await?;
+    Ok(previous.filter(|_| is_found))
 }
 
 pub struct StreamCopy {
@@ -112,12 +147,15 @@ impl StreamCopy {
             return Ok(None);
         };
         // If this visit fails, the next must find out again what is here.
-        let reached = row.copied_to.take();
+        let mut reached = row.copied_to.take();
         row.left = reached.map_or(count.max(1), |reached| end - reached);
-        let present = match reached {
-            Some(_) => HashMap::new(),
+        let (present, has_dropped) = match reached {
+            Some(_) => (HashMap::new(), false),
             None => read_fingerprints(new, target.name.as_bytes()).await?,
         };
+        if has_dropped {
+            reached = find_dropped(old, row.queue.as_bytes(), end, &present).await?;
+        }
         Ok(Some(Self { reached, end, present, looked_at: 0 }))
     }
 

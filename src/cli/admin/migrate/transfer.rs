@@ -10,22 +10,23 @@ use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 
+use super::intake::{self, Intake, PREFETCH};
 use super::row::{Row, Target};
 use super::stream::{self, StreamCopy};
 use super::stripper::Stripper;
+use crate::amqp::ReplyCode;
 use crate::amqp::method::{ConfirmSelect, QueueBind};
-use crate::amqp::{ReplyCode, Table};
 use crate::client::RESTORE_EXCHANGE;
 use crate::links::client::{Connection, Failure, Message};
 use crate::links::pump::{AckMode, Broken, Pump, SharedBudget, Unroutable};
 
-/// At most this many messages of a queue come twice if the command is killed.
-const PREFETCH: u16 = 500;
 const POLL_PERIOD: Duration = Duration::from_millis(250);
 /// How long it waits for room in a queue that refuses, and for the last confirms when it is stopped.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long it waits for a delivery of a queue that has messages.
+/// How long it waits for a delivery of a queue that has messages, and of one whose other consumers may keep it out.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(15);
+const SHARED_DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
+const STOPPED: &str = "the command was stopped";
 
 /// The connections to one vhost of both brokers.
 pub struct Ends {
@@ -50,15 +51,15 @@ impl Watch {
 /// What one visit is to take.
 enum Goal {
     /// What the queue held when the visit began. A queue with publishers would otherwise keep the others waiting.
-    Count(u64),
+    Queue(Intake),
     Stream(StreamCopy),
 }
 
 pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), Failure> {
     let name = row.queue.clone().into_bytes();
     let (count, consumers) = match ends.old.count(&name).await {
-        // It has been deleted, unless the API has failed to show its name.
-        Err(failure) if failure.is(ReplyCode::NotFound) && row.listed == 0 => (0, 0),
+        // It has just been deleted, or the API cannot show its name. One whose node is down has no count there.
+        Err(failure) if failure.is(ReplyCode::NotFound) && row.listed == Some(0) && row.kind == "classic" => (0, 0),
         counted => counted.map(|it| (it.messages, it.consumers))?,
     };
     (row.problem, row.has_consumers) = (None, consumers > 0);
@@ -73,27 +74,40 @@ pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), 
         (row.left, row.problem) = (count, Some("this broker has no queue of its name and type".into()));
         return Ok(());
     };
+    if row.given_up.is_some() {
+        row.problem = row.given_up.clone();
+        return Ok(());
+    }
     if watch.is_over() {
         if row.copied_to.is_none() {
-            (row.left, row.problem) = (count, Some("the command was stopped".into()));
+            (row.left, row.problem) = (count, Some(STOPPED.into()));
         }
         return Ok(());
     }
     let mut goal = match row.is_stream() {
-        false => Goal::Count(count),
+        false => Goal::Queue(Intake::new(count, row.is_auto_delete, target.room_bytes.is_some())),
         true => match StreamCopy::plan(row, &target, &mut ends.old, &mut ends.new, count).await? {
             Some(copy) => Goal::Stream(copy),
             None => return Ok(()),
         },
     };
     let mut pump = Pump::new(AckMode::OnConfirm, Unroutable::Fail, SharedBudget::new(usize::MAX));
-    let outcome = transfer(row, &target, ends, &mut goal, &mut pump, watch).await;
+    let room = prepare(&target, &mut ends.new, &mut pump).await?;
+    let outcome = transfer(row, ends, &mut goal, &mut pump, watch).await;
     row.moved += pump.forwarded;
     row.left = row.left.saturating_sub(pump.forwarded);
+    if let Some(room) = row.target.as_mut().and_then(|target| target.room_bytes.as_mut()) {
+        *room = pump.byte_allowance;
+    }
+    // The allowance ends before the count of messages uses it up if one has been too large.
+    if pump.held() > 0 || (pump.allowance == 0 && pump.forwarded < room) {
+        give_up_if_limited(row, &outcome);
+    }
     row.problem = outcome?.map(String::from);
+    intake::end_batch(&mut ends.old, &mut pump);
     ends.old.close_channel().await?;
     match goal {
-        Goal::Count(_) => row.left = ends.old.count(&name).await?.messages,
+        Goal::Queue(_) => row.left = ends.old.count(&name).await?.messages,
         Goal::Stream(copy) => copy.finish(row, pump.held() == 0),
     }
     if pump.held() > 0 {
@@ -103,69 +117,88 @@ pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), 
             text: row.problem.take().unwrap_or_default(),
         });
     }
-    if let Some(room) = row.target.as_mut().and_then(|target| target.room_bytes.as_mut()) {
-        *room = pump.byte_allowance;
-    }
-    if row.left > 0 && row.problem.is_none() {
-        row.problem = Some("it still has publishers; --follow keeps up with them".into());
+    if row.left == 0 && !row.is_stream() {
+        row.problem = None;
+    } else if row.left > 0 {
+        row.problem.get_or_insert_with(|| Row::HAS_PUBLISHERS.into());
     }
     ends.new.close_channel().await
 }
 
-/// Returns why it has ended early, if it has.
-async fn transfer(
-    row: &Row,
-    target: &Target,
-    Ends { old, new }: &mut Ends,
-    goal: &mut Goal,
-    pump: &mut Pump,
-    watch: &Watch,
-) -> Result<Option<&'static str>, Failure> {
-    let (name, queue) = (row.queue.as_bytes(), target.name.as_bytes());
+/// Messages go back to the old broker. If they would do so at each try, a delivery limit would soon drop them there.
+fn give_up_if_limited(row: &mut Row, outcome: &Result<Option<&str>, Failure>) {
+    let cause = match outcome {
+        Ok(cause) => cause.filter(|cause| *cause != STOPPED),
+        Err(failure) if failure.code.is_none() || failure.is(ReplyCode::ConnectionForced) => None,
+        Err(failure) => Some(failure.text.as_str()),
+    };
+    if let Some(cause) = cause.filter(|_| row.kind == "quorum") {
+        let Row { vhost, queue, .. } = &row;
+        super::warn(&format!(
+            "queue '{queue}' in vhost '{vhost}' is left for the next run, since each try counts against its delivery \
+             limit: {cause}"
+        ));
+        row.given_up = Some(cause.into());
+    }
+}
+
+/// Readies the channel here, and tells the pump how much fits. Returns how many messages that is.
+async fn prepare(target: &Target, new: &mut Connection, pump: &mut Pump) -> Result<u64, Failure> {
+    let queue = target.name.as_bytes();
     new.call(QueueBind { queue, exchange: RESTORE_EXCHANGE, ..QueueBind::default() }).await?;
     new.call(ConfirmSelect { no_wait: false }).await?;
     if let Some(max) = target.length_max {
         pump.allowance = max.saturating_sub(new.count(queue).await?.messages);
     }
     pump.byte_allowance = target.room_bytes.unwrap_or(u64::MAX);
-    // An auto-delete queue would go with its consumer, and take the rest of its messages along.
-    let uses_gets = row.is_auto_delete;
-    if pump.allowance > 0 && !uses_gets {
-        old.set_prefetch(PREFETCH).await?;
-        match goal {
-            Goal::Count(_) => old.consume(name, b"", false, Table::default()).await?,
-            Goal::Stream(copy) => stream::consume(old, name, copy.start()).await?,
-        }
-    }
+    Ok(pump.allowance)
+}
 
+/// Returns why it has ended early, if it has.
+async fn transfer(
+    row: &Row,
+    Ends { old, new }: &mut Ends,
+    goal: &mut Goal,
+    pump: &mut Pump,
+    watch: &Watch,
+) -> Result<Option<&'static str>, Failure> {
+    let name = row.queue.as_bytes();
+    if let Goal::Stream(copy) = goal {
+        old.set_prefetch(PREFETCH).await?;
+        stream::consume(old, name, copy.start()).await?;
+    }
     let added: &[&str] = if row.kind == "quorum" { &["x-delivery-count", "x-acquired-count"] } else { &[] };
+    let patience = if row.has_consumers && !row.is_stream() { SHARED_DELIVERY_TIMEOUT } else { DELIVERY_TIMEOUT };
     let (mut stripper, mut received, mut problem) = (Stripper::default(), 0, None);
     let (mut last_counts, mut last_progress, mut is_drained) = ((0, 0), Instant::now(), false);
     let mut has_warned = false;
     loop {
         let has_all = match goal {
-            Goal::Count(count) => received >= *count || is_drained || old.is_queue_empty,
+            Goal::Queue(intake) => intake.has_all() || is_drained || old.is_queue_empty,
             Goal::Stream(copy) => copy.has_reached_end(),
         };
-        if pump.allowance == 0 && !matches!(goal, Goal::Count(count) if pump.forwarded + pump.held() as u64 >= *count) {
-            problem = Some("the queue here is at its length limit, and would drop its oldest messages");
+        if !has_all && pump.allowance == 0 {
+            problem = Some("the queue here is at its length limit");
         } else if !has_all && watch.is_over() {
-            problem = Some("the command was stopped");
+            problem = Some(STOPPED);
         }
-        if has_all || problem.is_some() {
-            // What is on its way is passed on too. Giving it back would count against a delivery limit.
-            old.cancel();
-            if old.is_quiet() && pump.held() == 0 {
-                return Ok(problem);
+        match goal {
+            Goal::Queue(intake) if !has_all && problem.is_none() => intake.ask(name, old, pump).await?,
+            Goal::Queue(intake) if !has_all && pump.allowance > 0 && intake.is_in_batch() => intake.cut_short(pump),
+            Goal::Stream(_) if !has_all && problem.is_none() => {}
+            _ => {
+                intake::end_batch(old, pump);
+                if old.is_quiet() && pump.held() == 0 {
+                    return Ok(problem);
+                }
             }
-        } else if uses_gets {
-            (pump.held() + old.unanswered as usize..PREFETCH.into()).take(64).for_each(|_| old.get(name));
         }
 
         let rewrite = |message: &mut Message| {
             received += 1;
             match goal {
-                Goal::Count(_) => {
+                Goal::Queue(intake) => {
+                    intake.on_delivery(message.body.len());
                     stripper.strip(message, added);
                     true
                 }
@@ -177,7 +210,7 @@ async fn transfer(
         match outcome {
             Ok(Err(Broken::Source(failure))) => return Err(failure.at("the old broker")),
             Ok(Err(Broken::Destination(failure))) => {
-                pump.send_acks(old);
+                intake::end_batch(old, pump);
                 return Err(failure.at("this broker"));
             }
             _ if (received, pump.forwarded) != mem::replace(&mut last_counts, (received, pump.forwarded)) => {
@@ -186,23 +219,21 @@ async fn transfer(
             _ if pump.held() > 0 && last_progress.elapsed() > REFUSAL_TIMEOUT => {
                 match (pump.refusal, watch.is_over()) {
                     (Some(_), _) => return Ok(Some("the queue here refuses messages, as a full one does")),
-                    (None, true) => return Ok(Some("the command was stopped")),
+                    (None, true) => return Ok(Some(STOPPED)),
                     // An alarm passes once consumers have made room.
                     (None, false) => {
                         if let Some(cause) = new.blocked.as_ref().filter(|_| !mem::replace(&mut has_warned, true)) {
-                            super::note(&format!(
-                                "leveret: warning: this broker blocks publishers, so the command waits: {cause}"
-                            ));
+                            super::warn(&format!("this broker blocks publishers, so the command waits: {cause}"));
                         }
                     }
                 }
             }
             Err(_) if pump.held() == 0 => {
-                is_drained = !row.is_stream() && old.count(name).await?.messages == 0;
-                if !is_drained && last_progress.elapsed() > DELIVERY_TIMEOUT {
-                    return Ok(Some(
-                        "the old broker delivers no more of them, as when another consumer is the active one",
-                    ));
+                let is_empty = !row.is_stream() && old.count(name).await?.messages == 0;
+                // The last messages of a batch may have left the queue, and not have come yet.
+                is_drained |= is_empty && (row.has_consumers || last_progress.elapsed() > SHARED_DELIVERY_TIMEOUT);
+                if !is_empty && last_progress.elapsed() > patience && old.is_quiet() {
+                    return Ok(Some("the old broker delivers no more, as when another consumer is the active one"));
                 }
             }
             _ => {}

@@ -19,11 +19,13 @@ const ACTIONS = {
   discard: { choice: "Discard messages for good", done: "Discarded" },
 };
 
-/** @param {string} vhost @param {string} queue */
-export function repair(vhost, queue) {
+/** @param {string} vhost @param {string} queue @param {boolean} isStream Nothing can be taken out of one. */
+export function repair(vhost, queue, isStream) {
   const action = choiceField(
     "What to do",
-    Object.entries(ACTIONS).map(([name, { choice }]) => [name, choice]),
+    Object.entries(ACTIONS)
+      .filter(([name]) => name === "find" || !isStream)
+      .map(([name, { choice }]) => [name, choice]),
   );
   const matches = areaField("Only those that match", {
     rows: 2,
@@ -95,7 +97,7 @@ export function repair(vhost, queue) {
     }
   }
 
-  openForm("Find and repair", {
+  openForm(isStream ? "Find" : "Find and repair", {
     fields: [action, matches, { node: place }, { node: progress }, { node: results }],
     submit: "Start",
     repeats: true,

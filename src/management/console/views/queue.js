@@ -29,11 +29,14 @@ export function queuePage(page, vhost, name) {
   const messages = peekCard(vhost, path, { ready: "Ready", unacked: "Unacked", delayed: "Delayed" });
   const streamMessages = streamPeekCard(vhost, path);
   const takers = takingActions(vhost, name);
+  const find = button("Find", () => repair(vhost, name, true));
+  find.hidden = true;
 
   const load = async () => {
     const queue = await watch.load(path);
     const isStream = queue.type === "stream";
     for (const taker of takers) taker.hidden = isStream;
+    find.hidden = !isStream;
     const bindings = await shortList(page, "bindings", [...path, "bindings"], (/** @type {Binding[]} */ rows) =>
       bindingTable(rows, ["source"]),
     );
@@ -63,7 +66,7 @@ export function queuePage(page, vhost, name) {
       consumerTable(queue.consumer_details, "queue") || note("None. Messages wait here until a client consumes them."),
     ),
   ]);
-  return [heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, takers) }), content];
+  return [heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, [find, ...takers]) }), content];
 }
 
 /** @param {Queue} queue */
@@ -93,11 +96,15 @@ function takingActions(vhost, name) {
       await remove(["queues", vhost, name, "contents"]);
       return `Purged ${name}`;
     });
-  return [button("Get", () => getMessages(vhost, name)), button("Purge", purge, "danger")];
+  return [
+    button("Find and repair", () => repair(vhost, name, false)),
+    button("Get", () => getMessages(vhost, name)),
+    button("Purge", purge, "danger"),
+  ];
 }
 
-/** @param {string} vhost @param {string} name @param {HTMLElement[]} takers */
-function actions(vhost, name, takers) {
+/** @param {string} vhost @param {string} name @param {HTMLElement[]} ofItsType */
+function actions(vhost, name, ofItsType) {
   const destroy = () =>
     confirm(
       "Delete",
@@ -112,8 +119,7 @@ function actions(vhost, name, takers) {
     );
   return [
     button("Show on map", () => go(["map"], { vhost, selected: `queue:${name}` })),
-    button("Find and repair", () => repair(vhost, name)),
-    takers,
+    ofItsType,
     button("Delete", destroy, "danger"),
     button("Publish", () => publish(vhost, "", { key: name }), "primary"),
   ];
