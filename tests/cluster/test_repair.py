@@ -6,6 +6,7 @@ import subprocess
 
 import pika
 
+import pairs
 from messages import fill, take_all
 from processes import eventually
 from running import PATIENCE, environment, leveret
@@ -84,6 +85,21 @@ def test_a_move_follows_its_queue_to_the_next_leader(cluster):
     assert take_all(asked, "repair-failover") == []
 
 
+def test_migrate_reaches_replicated_and_remote_queues(cluster, tmp_path):
+    bodies, kinds = pairs.numbered(1200), {"moved-remote": None, "moved-quorum": QUORUM, "moved-stream": pairs.STREAM}
+    fill(cluster["b"], "moved-remote", [])
+    with pairs.sites(tmp_path) as start:
+        old = start("old")
+        for queue, arguments in kinds.items():
+            pairs.fill(old.ch, queue, bodies, arguments)
+        for moved in (len(bodies), 0):
+            result = cluster["a"].attempt("migrate", "--from", f"http://{old.http_address}", "--json")
+            assert result.returncode == 0, result
+            assert [row["moved"] for row in json.loads(result.stdout)["queues"]] == [moved] * 3
+    assert consume_all(cluster["c"], "moved-remote") == consume_all(cluster["c"], "moved-quorum") == bodies
+    assert [it["payload"] for it in cluster["c"].admin("find", "moved-stream", "--json")] == bodies
+
+
 def test_a_backup_says_what_it_lacks_and_has_no_members_identity(make_cluster):
     a, b, c = cluster = make_cluster()
     cluster.start()
@@ -97,6 +113,13 @@ def test_a_backup_says_what_it_lacks_and_has_no_members_identity(make_cluster):
     manifest = b.admin("backup", second, "--json")
     assert manifest == json.loads((second / "backup.json").read_text())
     assert manifest["incomplete_queues"] == [{"vhost": "/", "name": "of a", "reason": "other_node"}]
+
+    a.kill()
+    c.kill()
+    eventually(lambda: b.get("queues/%2F/replicated").get("state") in ("down", "minority"))
+    result = b.attempt("backup", cluster.folder / "cut off")
+    assert result.returncode == 1 and "may lack some" in result.stderr
+    cluster.heal()
 
     b.wipe()
     b.data_dir = first

@@ -85,9 +85,11 @@ def test_definitions_and_messages_move_as_they_are_and_are_not_routed_again(here
 
 def test_a_dry_run_changes_neither_broker(here, there):
     fill(there.ch, "q", numbered(5), {"x-delivery-limit": 3})
+    fill(there.ch, "a-stream", numbered(7), STREAM)
     before = [site.get("definitions") for site in (here, there)]
     printed = here.broker.admin(*arguments(there, "--dry-run"))
     assert "requeued over 3 times" in printed and printed.split()[-5:] == ["/", "q", "classic", "5", "move"]
+    assert "a-stream stream 7 copy" in " ".join(printed.split())
     assert [site.get("definitions") for site in (here, there)] == before
     assert not any(message.redelivered for message in take_all(there.ch, "q"))
 

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use ureq::http::Method;
 
 use super::access::{Side, USER_PREFIX};
+use crate::catalog::DELAYED_TYPE;
 use crate::cli::admin::import;
 use crate::cli::admin::output::items;
 use crate::links::settings::is_of_links;
@@ -81,6 +82,10 @@ impl Definitions {
 
     fn entries(&self, section: &str) -> &[Value] {
         self.file.get(section).map_or(&[], items)
+    }
+
+    pub fn has_delayed_exchanges(&self) -> bool {
+        self.entries("exchanges").iter().any(|entry| entry["type"] == DELAYED_TYPE)
     }
 
     pub fn has_links(&self) -> bool {

@@ -46,6 +46,11 @@ pub fn migrate(command: &Migrate) -> Result<(), Error> {
     let new = Side::new_broker(command.target().connect()?, command.to_amqp.as_deref(), &old)?;
     let mut definitions = Definitions::fetch(&old)?;
     let mut migration = Migration::new(old, new)?;
+    if definitions.has_delayed_exchanges() {
+        warn(
+            "messages that wait in a delayed exchange cannot be read or counted; --follow moves them as they fall due",
+        );
+    }
     if command.dry_run {
         let findings = definitions.dry_run(&migration.new)?;
         migration.survey(&definitions)?;

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use super::access::Side;
 use super::definitions::Definitions;
 use super::row::{Row, Target};
+use super::stream;
 use super::transfer::{self, Ends, Watch};
 use crate::cli::admin::output::items;
 use crate::cli::admin::progress::Progress;
@@ -133,8 +134,12 @@ impl Migration {
                 let mut source = self.dialler.connect(uri, &login(&vhost)).await?;
                 // The API's count of a classic queue is current. Asking one would keep it from expiring.
                 for row in rows.iter_mut().filter(|row| row.kind != "classic") {
-                    let count = source.count(row.queue.as_bytes()).await;
-                    row.found = count.map(|it| it.messages + row.listed_unacked).ok().or(row.found);
+                    let name = row.queue.as_bytes();
+                    let Ok(count) = source.count(name).await.map(|it| it.messages) else { continue };
+                    row.found = Some(match row.is_stream() {
+                        true => stream::estimate(&mut source, name, count).await.unwrap_or(count),
+                        false => count + row.listed_unacked,
+                    });
                 }
                 source.close().await;
                 Ok::<_, Failure>(())

@@ -92,6 +92,16 @@ async fn read(
     }
 }
 
+/// About how many messages a stream has, by its offsets. RabbitMQ's own count lags.
+pub async fn estimate(old: &mut Connection, stream: &[u8], count: u64) -> Result<u64, Failure> {
+    let Some(end) = find_end(old, stream, count).await? else { return Ok(0) };
+    old.set_prefetch(1).await?;
+    consume(old, stream, "first".into()).await?;
+    let first = next_message(old, READ_TIMEOUT).await?.as_ref().and_then(offset_of);
+    old.close_channel().await?;
+    Ok(first.map_or(count, |first| (end + 1).saturating_sub(first)))
+}
+
 /// How many messages with each fingerprint the stream here has, and whether its retention has dropped any.
 async fn read_fingerprints(new: &mut Connection, stream: &[u8]) -> Result<(HashMap<u64, u32>, bool), Failure> {
     let (count, mut present, mut first) = (new.count(stream).await?.messages, HashMap::new(), None);
