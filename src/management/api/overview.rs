@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::gather;
 use super::request::ApiRequest;
 use super::vhosts::{self, Figures};
-use crate::catalog::{DELAYED_TYPE, QueueType};
+use crate::catalog::DELAYED_TYPE;
 use crate::management::http::error::{Error, Reply, Result, done, ok};
 use crate::management::http::fields::{CountAndRate, Fields};
 use crate::management::node::{Member, Node};
@@ -90,13 +90,14 @@ pub async fn show(request: ApiRequest) -> Reply {
         out.put("rates_mode", "basic").put("disable_stats", false).put("statistics_db_event_queue", 0);
         out.put("exchange_types", exchange_types()).put("listeners", listeners);
         out.put("contexts", contexts).put("node_tags", json!({})).put("cluster_tags", node.cluster_tags());
-        out.put("default_queue_type", QueueType::default().name()).put("is_op_policy_updating_enabled", true);
+        out.put("default_queue_type", node.catalog().node_settings.default_queue_type.name());
+        out.put("is_op_policy_updating_enabled", true);
         out.nest("object_totals", |out| {
             out.put("connections", figures.connections).put("channels", figures.channels);
             out.put("consumers", figures.consumers).put("queues", queues).put("exchanges", exchanges);
         });
         out.nest("churn_rates", |out| write_churn(churn, out));
-        figures.counts.write_stats(out.nest("queue_totals", |out| figures.counts.write_depths(out)));
+        figures.counts.write_stats(out.nest("queue_totals", |out| figures.counts.write_total_depths(out)));
         if let Some(peers) = &node.peers {
             let describe = |it: Member| json!({"name": it.name, "running": it.is_running, "alarms": it.alarms});
             out.put("nodes", Vec::from_iter(node.members().into_iter().map(describe)));

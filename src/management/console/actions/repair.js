@@ -101,6 +101,7 @@ export function repair(vhost, queue, isStream) {
     fields: [action, matches, { node: place }, { node: progress }, { node: results }],
     submit: "Start",
     repeats: true,
+    stoppable: true,
     run,
   });
 }
