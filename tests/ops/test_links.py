@@ -55,6 +55,19 @@ def test_a_destination_that_keeps_failing_uses_up_no_deliveries_of_the_source(he
     assert here.ch.take("out").text == "m"
 
 
+def test_a_destination_with_an_alarm_blocks_the_shovel_until_that_is_over(here, there):
+    fill(here.ch, "in", numbered(10))
+    fill(there.ch, "out")
+    there.config = "disk_free_limit = 1_000_000_000_000_000"
+    there.crash()
+    here.shovel(QUEUES | {"dest-uri": there.uri})
+    assert here.shovel_is("blocked", "disk")["forwarded"] == 0
+    there.config = ""
+    there.crash()
+    assert texts(there.ch.take("out") for _ in range(10)) == numbered(10)
+    here.shovel_is("running")
+
+
 def test_a_deleted_destination_queue_is_declared_again(here):
     here.shovel(QUEUES | {"dest-queue-args": {"x-max-length": 9}})
     here.shovel_is("running")
@@ -105,6 +118,8 @@ def test_who_may_make_a_link_and_whose_rights_it_has(here):
 
     here.shovel(value | {"src-queue": "own-in"}, auth=maker)
     assert here.ch.take("own-out").text == "own"
+    # A get can come before the confirm, which the failure below would then cut off.
+    eventually(lambda: total(here, "own-in") == 0)
     here.ch.put("own-in", "forged", user_id="guest")
     here.shovel_is("terminated", "user_id")
     here.api("DELETE", "users/maker")
@@ -137,6 +152,17 @@ def test_an_importer_may_enter_the_new_vhosts_of_links(here):
     here.api("POST", "definitions", {"vhosts": [{"name": "a"}, {"name": "b"}], "parameters": [shovel_entry("a")]})
     here.shovel_is("running")
     assert [it["vhost"] for it in here.get("permissions")] == ["/", "a"]
+
+
+def test_a_migrated_link_runs_in_a_vhost_where_the_login_had_no_permissions(here, there):
+    there.user("clerk", "administrator")
+    file = {"vhosts": [{"name": "shop"}], "parameters": [shovel_entry("shop")]}
+    there.api("POST", "definitions", file, auth=("clerk", "sesame"))
+    there.shovel_is("running")
+    result = here.broker.attempt("migrate", "--from", f"http://guest:guest@{there.http_address}")
+    assert result.returncode == 0 and "user 'guest' is given every permission in vhost 'shop'" in result.stderr
+    here.shovel_is("running")
+    assert here.get("permissions/shop/guest")["read"] == ".*"
 
 
 def test_an_administrators_shovel_keeps_the_user_id(here):
