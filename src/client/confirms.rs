@@ -4,10 +4,12 @@
 //! Most are *simple*: they went to one queue, and are never returned. Such a publish takes one bit here, and a whole
 //! run of them is finished at once.
 
+use super::publish_times::PublishTimes;
 use crate::amqp::ReplyCode;
 use crate::collections::SeqMap;
 use crate::message::{Message, Run};
 use crate::queue::{EnqueueResult, PublishNumber, PublishNumbers};
+use crate::time::Time;
 
 /// The list of unsent confirms gives back its room beyond this.
 const UNSENT_KEPT: usize = 256;
@@ -75,6 +77,7 @@ pub struct Confirms {
     /// All that are waiting, by their block.
     pending: SeqMap<PublishNumbers>,
     pending_count: usize,
+    times: PublishTimes,
     /// Those of them that are not simple, by their number.
     details: SeqMap<Details>,
     /// The confirms that go out at the end of the turn.
@@ -117,8 +120,15 @@ impl Confirms {
     /// Waits for `results` results for each of the newest publishes. `returnable` has their messages, if they
     /// may have to be returned.
     #[inline(always)]
-    pub fn expect(&mut self, numbers: PublishNumbers, results: usize, returnable: Option<(&Run, ReplyCode)>) {
+    pub fn expect(
+        &mut self,
+        numbers: PublishNumbers,
+        results: usize,
+        returnable: Option<(&Run, ReplyCode)>,
+        now: Time,
+    ) {
         self.pending_count += numbers.count();
+        self.times.add(numbers, now);
         match self.pending.back_mut().and_then(|last| Some((last.union(numbers)?, last))) {
             Some((union, last)) => *last = union,
             None => self.pending.push(numbers.block(), numbers),
@@ -157,15 +167,16 @@ impl Confirms {
     }
 
     /// Ends the wait of publishes. From now on a confirm with `multiple` may cover them, so a nack or a return must
-    /// have been written before.
+    /// have been written before. `on_finished` is shown when they were made, with how many were made then.
     #[inline]
-    pub fn finish(&mut self, numbers: PublishNumbers) {
+    pub fn finish(&mut self, numbers: PublishNumbers, on_finished: impl FnMut(Time, usize)) {
         let block = self.pending.get_mut(numbers.block()).expect("each queue gives one result for a publish");
         match block.without(numbers) {
             Some(rest) => *block = rest,
             None => drop(self.pending.remove(numbers.block())),
         }
         self.pending_count -= numbers.count();
+        self.times.finish(numbers, self.pending_count, on_finished);
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use crate::collections::{ChunkedSeqMap, SlotMap};
 use crate::context::{Command, Fence, GlobalPrefetch, Outboxes, ReactorSet, ShardContext};
 use crate::ids::{ConsumerKey, QueueAddress, QueueConsumerKey};
 use crate::queue::{DeliveryNumber, Disposition, QueueCommand, Settlement};
+use crate::time::Time;
 
 /// How many deliveries one slice of a multiple settlement takes. Most take no command, so they cost less than a step.
 const SETTLED_AT_ONCE: usize = if cfg!(test) { 3 } else { 1024 };
@@ -30,6 +31,17 @@ pub struct Subscription {
     pub arguments: OwnedTable,
 }
 
+/// What a consumer has done since it began.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConsumerCounts {
+    pub delivered: u64,
+    pub acknowledged: u64,
+    /// How long it held the messages that it has acknowledged, added up. It may wrap.
+    pub held_micros: u64,
+    /// The mean of that for its last acknowledgement.
+    pub last_held_micros: u64,
+}
+
 pub struct Consumer {
     pub queue: QueueAddress,
     /// Absent until the queue has answered.
@@ -39,6 +51,7 @@ pub struct Consumer {
     /// The last delivery that was written for the client.
     pub last_seen: Option<DeliveryNumber>,
     pub credit: Credit,
+    pub counts: ConsumerCounts,
 }
 
 impl Consumer {
@@ -74,6 +87,7 @@ pub enum PrefetchUse {
 pub struct Unacked {
     pub consumer: ConsumerKey,
     pub number: DeliveryNumber,
+    pub delivered_at: Time,
     pub prefetch_use: PrefetchUse,
     /// What a transaction has decided, and not yet committed.
     pub disposition: Option<Disposition>,
@@ -138,7 +152,16 @@ impl Consumers {
 
     /// Adds a consumer that its queue is about to be asked for.
     pub fn add(&mut self, queue: QueueAddress, subscription: Option<Subscription>, credit: Credit) -> ConsumerKey {
-        self.all.insert(Consumer { queue, queue_key: None, subscription, unsettled: 0, last_seen: None, credit })
+        let counts = ConsumerCounts::default();
+        self.all.insert(Consumer {
+            queue,
+            queue_key: None,
+            subscription,
+            unsettled: 0,
+            last_seen: None,
+            credit,
+            counts,
+        })
     }
 
     /// The queue has accepted a consumer. Returns its tag, if it has a subscription.
@@ -176,18 +199,26 @@ impl Consumers {
         self.all.remove(key).expect("the caller has just looked at it").close(sender, outboxes);
     }
 
-    /// Sends a settlement of `count` deliveries that have been taken out of `unacked`.
+    /// Sends a settlement of `count` deliveries that have been taken out of `unacked`. `held_nanos` is the sum of
+    /// their ages.
     #[inline(always)]
     pub fn settle(
         &mut self,
         key: ConsumerKey,
         settlement: Settlement,
         count: usize,
+        held_nanos: u64,
         sender: &mut Sender,
         outboxes: &mut Outboxes,
     ) {
         let consumer = self.all.get_mut(key).expect("a consumer lasts while it has unsettled deliveries");
         consumer.unsettled -= count;
+        if let Settlement::One(_, Disposition::Ack) | Settlement::UpTo(_, Disposition::Ack) = settlement {
+            let (counts, micros) = (&mut consumer.counts, held_nanos / 1000);
+            counts.acknowledged += count as u64;
+            counts.held_micros = counts.held_micros.wrapping_add(micros);
+            counts.last_held_micros = micros / count as u64;
+        }
         consumer.send(|key| QueueCommand::Settle(key, settlement), sender, outboxes);
         if consumer.unsettled == 0 && consumer.subscription.is_none() {
             self.close(key, sender, outboxes);
@@ -212,16 +243,27 @@ impl Consumers {
         while let Some((_, &Unacked { consumer, mut number, .. })) =
             self.unacked.front().filter(|(tag, _)| *tag <= last)
         {
-            let (mut count, global) = (0, self.global.as_deref());
+            let (mut count, mut times, global) = (0, 0u64, self.global.as_deref());
             self.unacked.drop_while(|tag, unacked| {
                 let is_covered = tag <= last && unacked.consumer == consumer;
                 if is_covered {
                     (count, number) = (count + 1, unacked.number);
+                    times = times.wrapping_add(unacked.delivered_at.0);
                     release_slot(global, unacked);
                 }
                 is_covered
             });
-            self.settle(consumer, Settlement::UpTo(number, disposition), count, sender, &mut shard.outboxes);
+            // The time of a reactor that the connection has just moved to may be a little earlier.
+            let held = shard.now.0.wrapping_mul(count as u64).wrapping_sub(times).cast_signed();
+            let held_nanos = held.max(0).cast_unsigned();
+            self.settle(
+                consumer,
+                Settlement::UpTo(number, disposition),
+                count,
+                held_nanos,
+                sender,
+                &mut shard.outboxes,
+            );
         }
         let count = before - self.unacked.len();
         shard.budget.spend(count.div_ceil(4));

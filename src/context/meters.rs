@@ -1,12 +1,12 @@
 //! A reactor's counters and histograms, which are cheap enough to be always on. The HTTP API and the metrics add them up.
 
 use std::collections::VecDeque;
-use std::mem;
 use std::ops::{AddAssign, Index};
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
+use super::times::MessageTimes;
 use crate::amqp::Name;
 use crate::collections::Key;
 use crate::ids::{QueueKey, VhostKey};
@@ -15,10 +15,6 @@ use crate::time::Time;
 
 /// The upper bounds of RabbitMQ's histogram of message sizes.
 pub const SIZE_BOUNDS: [usize; 8] = [100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000];
-/// How many histograms a reactor lends to its queues. Beyond that, a queue goes on with its list.
-const LENT_MAX: usize = 8192;
-/// A queue borrows a histogram once it has recorded this many times.
-const LISTED_MAX: u64 = 512;
 const DROPS_KEPT: usize = 256;
 pub const LONG_TURNS_KEPT: usize = 64;
 
@@ -79,115 +75,6 @@ pub fn histogram(significant_digits: u8) -> Histogram<u64> {
     Histogram::new_with_bounds(64, 1 << 46, significant_digits).expect("the bounds are valid")
 }
 
-/// The histograms that queues borrow while they have traffic.
-#[derive(Default)]
-pub struct HistogramPool {
-    #[expect(clippy::vec_box, reason = "they are lent boxed, and lending must not allocate")]
-    free: Vec<Box<Histogram<u64>>>,
-    lent: usize,
-}
-
-/// A time with only its five highest bits, which is as exact as a queue's histogram.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct RoundedTime {
-    bits: u8,
-    shift: u8,
-}
-
-impl RoundedTime {
-    fn new(nanos: u64) -> Self {
-        let shift = (nanos | 31).ilog2() - 4;
-        Self { bits: (nanos >> shift) as u8, shift: shift as u8 }
-    }
-
-    fn nanos(self) -> u64 {
-        u64::from(self.bits) << self.shift
-    }
-}
-
-/// Records one of a queue's times. All of one turn's times tend to be equal, so they are counted before they go
-/// into the histogram.
-///
-/// The first times go into a short list instead. A histogram takes 5 KB, and one that is allocated among the messages
-/// of a backlog also keeps the memory around it from going back to the system.
-#[derive(Default)]
-pub struct Recorder {
-    nanos: u64,
-    repeats: u64,
-    /// Each time with its count, shortest first.
-    listed: Vec<(RoundedTime, u32)>,
-    histogram: Option<Box<Histogram<u64>>>,
-}
-
-impl Recorder {
-    #[inline]
-    pub fn record(&mut self, time: Duration, count: u64, histograms: &mut HistogramPool) {
-        let nanos = time.as_nanos() as u64;
-        if nanos != self.nanos {
-            self.flush(histograms);
-            self.nanos = nanos;
-        }
-        self.repeats += count;
-    }
-
-    fn flush(&mut self, histograms: &mut HistogramPool) {
-        match (mem::take(&mut self.repeats), &mut self.histogram) {
-            (0, _) => {}
-            (repeats, Some(histogram)) => histogram.saturating_record_n(self.nanos, repeats),
-            (repeats, None) => self.list(repeats, histograms),
-        }
-    }
-
-    #[cold]
-    fn list(&mut self, repeats: u64, histograms: &mut HistogramPool) {
-        let (time, repeats) = (RoundedTime::new(self.nanos), repeats.try_into().unwrap_or(u32::MAX));
-        match self.listed.binary_search_by_key(&time.nanos(), |(time, _)| time.nanos()) {
-            Ok(index) => self.listed[index].1 = self.listed[index].1.saturating_add(repeats),
-            Err(index) => self.listed.insert(index, (time, repeats)),
-        }
-        let count = || self.listed.iter().map(|(_, count)| u64::from(*count)).sum::<u64>();
-        if histograms.lent < LENT_MAX && count() >= LISTED_MAX {
-            histograms.lent += 1;
-            let mut lent = histograms.free.pop().unwrap_or_else(|| Box::new(histogram(1)));
-            self.add_listed_to(&mut lent);
-            (self.listed, self.histogram) = (Vec::new(), Some(lent));
-        }
-    }
-
-    fn add_listed_to(&self, histogram: &mut Histogram<u64>) {
-        self.listed.iter().for_each(|(time, count)| histogram.saturating_record_n(time.nanos(), (*count).into()));
-    }
-
-    /// Whether it has anything that [`Recorder::reset`] would free.
-    #[inline]
-    pub fn holds_memory(&self) -> bool {
-        self.histogram.is_some() || !self.listed.is_empty()
-    }
-
-    /// Forgets all, and gives the histogram back.
-    pub fn reset(&mut self, histograms: &mut HistogramPool) {
-        (self.repeats, self.listed) = (0, Vec::new());
-        if let Some(mut histogram) = self.histogram.take() {
-            histograms.lent -= 1;
-            if histograms.free.len() < 64 {
-                histogram.reset();
-                histograms.free.push(histogram);
-            }
-        }
-    }
-
-    /// Everything since the queue was last idle, if there has been anything.
-    pub fn snapshot(&self) -> Option<Histogram<u64>> {
-        let fresh = || (self.repeats > 0 || !self.listed.is_empty()).then(|| histogram(1));
-        let mut snapshot = self.histogram.as_deref().cloned().or_else(fresh)?;
-        self.add_listed_to(&mut snapshot);
-        if self.repeats > 0 {
-            snapshot.saturating_record_n(self.nanos, self.repeats);
-        }
-        Some(snapshot)
-    }
-}
-
 /// For how long, in all, a queue has had ready messages. For the rest of the time its consumers were keeping up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BacklogTime {
@@ -230,14 +117,16 @@ impl QueueSet {
         self.0[word] |= 1 << bit;
     }
 
-    /// Removes and returns the lowest index that is not below `from`.
-    pub fn take_next(&mut self, from: usize) -> Option<usize> {
+    pub fn remove(&mut self, index: usize) {
+        self.0[index / 64] &= !(1 << (index % 64));
+    }
+
+    /// The lowest index that is not below `from`.
+    pub fn next(&self, from: usize) -> Option<usize> {
         let mut mask = u64::MAX << (from % 64);
-        for (word, bits) in self.0.iter_mut().enumerate().skip(from / 64) {
+        for (word, bits) in self.0.iter().enumerate().skip(from / 64) {
             if *bits & mask != 0 {
-                let bit = (*bits & mask).trailing_zeros();
-                *bits &= !(1 << bit);
-                return Some(word * 64 + bit as usize);
+                return Some(word * 64 + (*bits & mask).trailing_zeros() as usize);
             }
             mask = u64::MAX;
         }
@@ -257,6 +146,22 @@ pub struct Dropped {
     pub queue: Option<Name>,
     /// The user and the connection that published it, if it never reached a queue. Otherwise its `user-id` or `app-id`.
     pub sender: Vec<u8>,
+}
+
+/// How many messages have died, by their `DeathReason`. Each is counted by whether its queue had no dead-letter exchange,
+/// an ordinary one, or one that it must arrive at.
+pub type Deaths = [[u64; 3]; 4];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Logins {
+    pub succeeded: u64,
+    pub failed: u64,
+}
+
+impl Logins {
+    pub fn count(&mut self, has_succeeded: bool) {
+        *if has_succeeded { &mut self.succeeded } else { &mut self.failed } += 1;
+    }
 }
 
 /// How often things have come and gone on this reactor.
@@ -293,7 +198,9 @@ pub struct Meters {
     pub size_sum: u64,
     /// Oldest first.
     pub drops: VecDeque<Dropped>,
-    pub histograms: HistogramPool,
+    pub times: MessageTimes,
+    pub deaths: Deaths,
+    pub logins: Logins,
     /// The queues that have done anything since they were last sampled for their rates.
     pub changed_queues: QueueSet,
 
@@ -316,7 +223,9 @@ impl Default for Meters {
             sizes: Default::default(),
             size_sum: 0,
             drops: VecDeque::new(),
-            histograms: HistogramPool::default(),
+            times: MessageTimes::default(),
+            deaths: Deaths::default(),
+            logins: Logins::default(),
             changed_queues: QueueSet::default(),
             turns: histogram(2),
             socket_to_socket: histogram(2),
@@ -369,26 +278,5 @@ impl Meters {
         envelope.routing_key.clone_into(&mut dropped.routing_key);
         dropped.sender.clear();
         self.drops.push_back_mut(dropped)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_recorder_shows_the_same_before_and_after_it_borrows_a_histogram() {
-        let (mut recorder, mut pool, mut expected) = (Recorder::default(), HistogramPool::default(), histogram(1));
-        let mut rng = fastrand::Rng::with_seed(1);
-        for count in 1..2 * LISTED_MAX {
-            let nanos = rng.u64(..1 << 44) >> rng.u8(..44);
-            recorder.record(Duration::from_nanos(nanos), 1, &mut pool);
-            expected.record(nanos).unwrap();
-            assert!(count >= LISTED_MAX || pool.lent == 0);
-            assert!(count % 50 > 0 || recorder.snapshot().unwrap() == expected);
-        }
-        assert_eq!(pool.lent, 1);
-        recorder.reset(&mut pool);
-        assert!(pool.lent == 0 && !recorder.holds_memory() && recorder.snapshot().is_none());
     }
 }

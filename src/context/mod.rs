@@ -13,6 +13,7 @@ mod local_commands;
 pub mod meters;
 mod outboxes;
 mod secrets;
+pub mod times;
 
 pub use self::backpressure::{Alarms, Backpressure, PausedPublishers};
 pub use self::budget::{Slice, Stopwatch, TURN_BUDGET, TURN_TIME, TurnBudget};

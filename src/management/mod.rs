@@ -7,12 +7,12 @@
 //!
 //! - `api`, `metrics` and `console` answer requests, `tasks` does the work between requests, and `events`
 //!   feeds the event exchange.
-//! - `repair` reads and moves the messages of a queue.
+//! - `repair` reads and moves the messages of a queue, and `peer_history` completes the history in a cluster.
 //! - `node` is the state that they share.
 //! - `definitions` reads and writes definitions as JSON, `stats` turns counters into rates, and `auth` identifies users.
 //! - `reactors` sends questions to the reactors, and `commits` brings changes of definitions back. `peers` sends
 //!   questions to the other nodes of a cluster.
-//! - `http` accepts connections, and has the errors and the JSON helpers.
+//! - `http` accepts connections, and has the errors and the JSON helpers. `priority` puts urgent requests first.
 
 mod api;
 mod auth;
@@ -25,7 +25,9 @@ mod groups;
 mod http;
 mod metrics;
 mod node;
+mod peer_history;
 mod peers;
+mod priority;
 mod product;
 mod reactors;
 mod repair;
@@ -121,12 +123,12 @@ impl ControlThread {
                 runtime.spawn(listener.serve(router));
             }
             if let Some(peers) = node.peers.clone() {
+                runtime.spawn(tasks::fetch_history_of_peers(node.clone()));
                 let node = node.clone();
                 runtime.spawn(peers::serve(peers, move |question| api::answer::answer(node.clone(), question)));
             }
             runtime.spawn(tasks::follow_commits(node.clone()));
-            runtime.spawn(tasks::sample_rates(node.clone()));
-            runtime.spawn(tasks::sample_history(node));
+            runtime.spawn(tasks::sample(node));
             let _ = runtime.block_on(stopped);
         })?;
         Ok(Self(Some((stop, thread))))

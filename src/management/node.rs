@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, mpsc};
 use std::time::Duration;
 
+use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -32,6 +33,7 @@ use crate::catalog::{
 };
 use crate::clock::{Clock, WallClock};
 use crate::cluster::{PeerState, View};
+use crate::context::meters::Logins;
 use crate::ids::{NodeNumber, QueueAddress, QueueId};
 use crate::links::Supervisor;
 use crate::links::client::Dialler;
@@ -78,6 +80,7 @@ pub struct Node {
     rates: Mutex<Rates>,
     sessions: Mutex<Sessions>,
     history: Mutex<History>,
+    logins: Mutex<Logins>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -139,6 +142,7 @@ impl Node {
             rates: Mutex::default(),
             sessions: Mutex::default(),
             history: Mutex::default(),
+            logins: Mutex::default(),
         }
     }
 
@@ -181,14 +185,23 @@ impl Node {
         finished
     }
 
-    /// The user who sent a request. A session means that a console is open, so the history is kept for its charts.
+    /// The logins over HTTP.
+    pub fn logins(&self) -> MutexGuard<'_, Logins> {
+        lock(&self.logins)
+    }
+
+    /// The user who sent a request.
     pub fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
-        let now = self.clock.now();
-        let user = login::identify(&self.catalog(), &mut self.sessions(), now, headers, peer)?;
-        if login::uses_session(headers, peer) {
-            self.history().watch(now);
+        login::identify(&self.catalog(), &mut self.sessions(), self.clock.now(), headers, peer)
+    }
+
+    /// The same, to be called once for each request. One that has credentials counts as a login.
+    pub fn log_in(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+        let user = self.identify(headers, peer);
+        if headers.contains_key(AUTHORIZATION) && !login::uses_session(headers, peer) {
+            self.logins().count(user.is_ok());
         }
-        Ok(user)
+        user
     }
 
     /// Applies the commits that wait. They are sent before anybody is answered, so the catalog is then current.

@@ -9,18 +9,23 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::http::error::{Error, Result};
+use super::priority::Priority;
 use crate::amqp::{Name, ReplyCode};
 use crate::catalog::{DefinitionCommand, Outcome};
 use crate::client::login::Login;
 use crate::cluster::queue_groups::GroupReport;
+use crate::context::times::{STAGES, TimeCounts};
 use crate::ids::{ExchangeKey, QueueAddress, QueueId, VhostKey};
 use crate::message::{Message, StreamMessage};
-use crate::queue::{Answer, Request};
+use crate::queue::{Answer, Lag, Request};
 use crate::reactor::ReactorHandle;
 use crate::shard::report::{self, Detail, Listed, MemoryReport, QueueReport, ReactorReport, Slice, Totals};
 use crate::shard::{Callback, ExternalCommand, Shard};
 
-pub struct Reactors(Arc<[Arc<ReactorHandle>]>);
+pub struct Reactors {
+    handles: Arc<[Arc<ReactorHandle>]>,
+    pub priority: Priority,
+}
 
 fn stopping(_: oneshot::error::RecvError) -> Error {
     Error::unavailable("the broker is stopping")
@@ -28,15 +33,15 @@ fn stopping(_: oneshot::error::RecvError) -> Error {
 
 impl Reactors {
     pub fn new(reactor_handles: Arc<[Arc<ReactorHandle>]>) -> Self {
-        Self(reactor_handles)
+        Self { handles: reactor_handles, priority: Priority::default() }
     }
 
     pub fn each(&self) -> std::ops::Range<u16> {
-        0..self.0.len() as u16
+        0..self.handles.len() as u16
     }
 
     pub fn send_to_shard(&self, reactor: u16, command: ExternalCommand) {
-        self.0[usize::from(reactor)].send_to_shard(command);
+        self.handles[usize::from(reactor)].send_to_shard(command);
     }
 
     /// Sends the command that `compose` makes, and waits for its reply.
@@ -116,6 +121,7 @@ impl Reactors {
     ) -> Result<()> {
         let mut next = Some(C::default());
         while let Some(cursor) = next {
+            self.priority.give_way().await;
             let step = step.clone();
             let slice = self.visit(reactor, move |shard| step(shard, cursor)).await?;
             slice.items.into_iter().for_each(&mut take);
@@ -168,10 +174,41 @@ impl Reactors {
             let own: Arc<[_]> = own.map(|(position, queue)| (position, queue.key)).collect();
             if !own.is_empty() {
                 let step = move |shard: &Shard, from| report::queues(shard, &own, from);
-                self.walk(reactor, step, |(position, report)| take(position, report)).await?;
+                let mut unfinished = Vec::new();
+                let take_finished = |(position, report): (usize, QueueReport)| match report.lag.rest {
+                    Some(_) => unfinished.push((position, report)),
+                    None => take(position, report),
+                };
+                self.walk(reactor, step, take_finished).await?;
+                for (position, mut report) in unfinished {
+                    self.complete_lag(queues[position], &mut report.lag).await?;
+                    take(position, report);
+                }
             }
         }
         Ok(())
+    }
+
+    /// Makes a lag cover all of its queue's consumers.
+    pub async fn complete_lag(&self, queue: QueueAddress, lag: &mut Lag) -> Result<()> {
+        while let Some(from) = lag.rest {
+            *lag = lag.followed_by(self.visit(queue.reactor, move |shard| report::lag(shard, queue.key, from)).await?);
+        }
+        Ok(())
+    }
+
+    /// The times of all messages since the start.
+    pub async fn message_times(&self) -> Result<[TimeCounts; STAGES]> {
+        let mut all = <[TimeCounts; STAGES]>::default();
+        for reactor in self.each() {
+            let mut next = Some(0);
+            while let Some(from) = next {
+                next = self.visit_mut(reactor, move |shard| report::collect_times(shard, from)).await?;
+            }
+            let own = self.visit(reactor, report::message_times).await?;
+            all.iter_mut().zip(&own).for_each(|(all, own)| *all += own);
+        }
+        Ok(all)
     }
 
     /// Gives `take` what [`report::groups`] finds for these queues. Each has a number of the caller's, and its reactor.

@@ -1,6 +1,5 @@
 //! The work that the control thread does between requests. A task that samples ends when the reactors stop.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,16 +7,25 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::http::error::Result;
 use super::node::Node;
-use super::peers::question::{ExactName, Question};
-use super::stats::history::{Reading, Source, VhostSample};
+use super::peer_history;
+use super::stats::history::collector::Collector;
 use super::stats::sampler::Sampler;
 use crate::catalog::{Definition, DefinitionCommand};
-use crate::ids::VhostKey;
+use crate::ids::QueueAddress;
 use crate::shard::Shard;
-use crate::shard::report::{self, SAMPLES_MAX, Sample};
+use crate::shard::report::{self, ReactorReading, SAMPLES_MAX, Sample};
+use crate::time::Time;
 
-const RATES_PERIOD: Duration = Duration::from_secs(2);
+/// Rates are renewed at every other tick of this.
 const HISTORY_PERIOD: Duration = Duration::from_secs(1);
+const PEERS_PERIOD: Duration = Duration::from_secs(3);
+
+/// What the reactors' samples go into.
+#[derive(Default)]
+struct Sums {
+    history: Collector,
+    rates: Sampler,
+}
 
 /// After a late tick it waits a whole period, since a rate over a very short interval would be noise.
 fn ticks(period: Duration) -> Interval {
@@ -57,62 +65,65 @@ pub async fn supervise_links(node: Arc<Node>) {
     }
 }
 
-/// Adds a sample to the history each second, while somebody is looking at it. It also keeps the catalog current.
-pub async fn sample_history(node: Arc<Node>) -> Result<()> {
-    let mut ticks = ticks(HISTORY_PERIOD);
-    loop {
+/// Keeps the history and the rates current whether or not anybody asks. It also keeps the catalog current.
+pub async fn sample(node: Arc<Node>) -> Result<()> {
+    let (node, sums, mut ticks) = (&*node, &mut Sums::default(), ticks(HISTORY_PERIOD));
+    let mut reading = ReactorReading::default();
+    for is_round_of_rates in [true, false].into_iter().cycle() {
         ticks.tick().await;
-        node.catch_up();
-        let time = node.clock.now();
-        if node.history().trim(time) {
-            let (reactors, totals) = (node.reactors.reports().await?, node.reactors.totals().await?);
-            let mut counters = read_peers(&node).await;
-            counters.insert(Source::Own, totals.iter().map(|(key, it)| (*key, VhostSample::read(it))).collect());
-            node.history().record(Reading { time, counters, reactors });
+        let now = node.clock.now();
+        let active_since = is_round_of_rates.then(|| sums.rates.begin_round(now));
+        for reactor in node.reactors.each() {
+            collect(node, sums, reactor, |shard, from, out| report::sample_vhosts(shard, from, out)).await?;
+            collect(node, sums, reactor, report::sample_queues).await?;
+            let read = move |shard: &mut Shard| {
+                report::read_reactor(shard, &mut reading);
+                reading
+            };
+            reading = node.reactors.visit_mut(reactor, read).await?;
+            sums.history.record_reactor(reactor, &mut reading, now);
+        }
+        if let Some(sample) = sums.history.finish(now, &node.catalog()) {
+            node.history().record(sample, |time| node.timestamp(time) / 60_000);
+        }
+        if let Some(active_since) = active_since {
+            finish_round_of_rates(node, sums, active_since).await?;
         }
     }
+    Ok(())
 }
 
-/// The counters of the peers that answer.
-async fn read_peers(node: &Node) -> BTreeMap<Source, BTreeMap<VhostKey, VhostSample>> {
-    let Some(peers) = &node.peers else { return BTreeMap::new() };
-    let answers = peers.ask_all::<Vec<(ExactName, VhostSample)>>(&Question::Counters).await;
-    let (view, catalog) = (peers.status.view(), node.catalog());
-    let by_key = |(name, sample): (ExactName, VhostSample)| Some((*catalog.vhost_keys.get(&name.0)?, sample));
-    let readings = answers.into_iter().filter_map(|(peer, counters)| {
-        let source = Source::Peer(view.peer_named(&peer)?.process?);
-        Some((source, counters.ok()?.into_iter().filter_map(by_key).collect()))
-    });
-    readings.collect()
+/// Samples what only rates are made of.
+async fn finish_round_of_rates(node: &Node, sums: &mut Sums, active_since: Time) -> Result<()> {
+    let has_traffic = sums.rates.take_has_traffic();
+    for reactor in node.reactors.each() {
+        if has_traffic {
+            collect(node, sums, reactor, |shard, from, out| report::sample_exchanges(shard, from, out)).await?;
+        }
+        collect(node, sums, reactor, move |shard, from, out| {
+            report::sample_connections(shard, active_since, from, out)
+        })
+        .await?;
+    }
+    if let Some(interval) = sums.rates.end_round(&node.catalog()) {
+        node.rates().push(interval);
+    }
+    Ok(())
 }
 
-/// Keeps the rates current whether or not anybody asks, so that the first request already finds them right.
-pub async fn sample_rates(node: Arc<Node>) -> Result<()> {
-    let (node, sampler, mut ticks) = (&*node, &mut Sampler::default(), ticks(RATES_PERIOD));
+/// Adds the other nodes' parts to the history, so that it still has them when one goes down.
+pub async fn fetch_history_of_peers(node: Arc<Node>) {
+    let mut ticks = ticks(PEERS_PERIOD);
     loop {
         ticks.tick().await;
-        let active_since = sampler.begin_round(node.clock.now());
-        for reactor in node.reactors.each() {
-            collect(node, sampler, reactor, |shard, from, out| report::sample_vhosts(shard, from, out)).await?;
-            if sampler.take_has_traffic() {
-                collect(node, sampler, reactor, |shard, from, out| report::sample_exchanges(shard, from, out)).await?;
-            }
-            collect(node, sampler, reactor, report::sample_queues).await?;
-            collect(node, sampler, reactor, move |shard, from, out| {
-                report::sample_connections(shard, active_since, from, out)
-            })
-            .await?;
-        }
-        if let Some(interval) = sampler.end_round(&node.catalog()) {
-            node.rates().push(interval);
-        }
+        peer_history::fetch(&node).await;
     }
 }
 
 /// Records one kind of sample from one reactor. `step` takes one slice, and returns the cursor of the next.
 async fn collect<C: Default + Send + 'static>(
     node: &Node,
-    sampler: &mut Sampler,
+    sums: &mut Sums,
     reactor: u16,
     step: impl Fn(&mut Shard, C, &mut Vec<Sample>) -> Option<C> + Copy + Send + 'static,
 ) -> Result<()> {
@@ -120,10 +131,18 @@ async fn collect<C: Default + Send + 'static>(
     while let Some(from) = next {
         let visit = move |shard: &mut Shard| (step(shard, from, &mut samples), samples);
         (next, samples) = node.reactors.visit_mut(reactor, visit).await?;
+        for sample in &mut samples {
+            if let Sample::Queue { key, lag, .. } = sample {
+                node.reactors.complete_lag(QueueAddress { key: *key, reactor }, lag).await?;
+            }
+        }
         // A sample may be of a queue that was declared a moment ago, and would be dropped if the catalog lacked it.
         node.catch_up();
         let catalog = node.catalog();
-        samples.drain(..).for_each(|sample| sampler.record(reactor, sample, &catalog));
+        for sample in samples.drain(..) {
+            sums.history.record(reactor, &sample, &catalog);
+            sums.rates.record(reactor, sample, &catalog);
+        }
     }
     Ok(())
 }

@@ -66,13 +66,15 @@ impl Channel {
 
         // Credit goes back only as the client reads. One that stops reading then holds up nobody.
         let is_credit_due = consumer.credit.spend(memory_bytes);
+        consumer.counts.delivered += len;
         if let Some(first) = first_number {
+            let delivered_at = cx.shard.now;
             consumer.last_seen = Some(first.saturating_add(len - 1));
             consumer.unsettled += len as usize;
             for index in 0..len {
                 let (number, prefetch_use) =
                     (first.saturating_add(index), self.consumers.prefetch_use(has_prefetch_slot));
-                let unacked = Unacked { consumer: key, number, prefetch_use, disposition: None };
+                let unacked = Unacked { consumer: key, number, delivered_at, prefetch_use, disposition: None };
                 self.consumers.unacked.push(first_tag + index, unacked);
             }
         }
@@ -125,7 +127,8 @@ impl Channel {
         if let Some((key, number)) = consumer.zip(delivery.number) {
             let consumer = self.consumers.all.get_mut(key).expect("its queue has just accepted it");
             (consumer.last_seen, consumer.unsettled) = (Some(number), consumer.unsettled + 1);
-            let unacked = Unacked { consumer: key, number, prefetch_use: PrefetchUse::Exempt, disposition: None };
+            let (delivered_at, prefetch_use) = (cx.shard.now, PrefetchUse::Exempt);
+            let unacked = Unacked { consumer: key, number, delivered_at, prefetch_use, disposition: None };
             self.consumers.unacked.push(tag, unacked);
         }
         self.count(if delivery.number.is_some() { Stat::Got } else { Stat::GotNoAck }, 1, cx);

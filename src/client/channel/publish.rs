@@ -12,6 +12,7 @@ use crate::client::output::Output;
 use crate::client::publisher::{COLD_TARGET_COST, Route, SameDestination};
 use crate::client::{Context, direct_reply};
 use crate::context::meters::Stat;
+use crate::context::times::{Bucket, Stage};
 use crate::message::{Message, PartialMessage, PublishedProperties, RUN_MAX, Run};
 use crate::queue::{EnqueueResult, Lease, Origin, PublishNumber, PublishNumbers};
 
@@ -145,7 +146,7 @@ impl Channel {
             self.track_alone(&run, is_confirmed, cx)
         } else if is_confirmed {
             let numbers = self.take_numbers(run.len(), cx);
-            self.confirms.expect(numbers, count, mandatory.then_some((&run, ReplyCode::NoRoute)));
+            self.confirms.expect(numbers, count, mandatory.then_some((&run, ReplyCode::NoRoute)), cx.shard.now);
             Some(numbers)
         } else {
             None
@@ -251,7 +252,7 @@ impl Channel {
             }
         } else if let Some(numbers) = numbers {
             let code = if options.immediate { ReplyCode::NoConsumers } else { ReplyCode::NoRoute };
-            self.confirms.expect(numbers, queues + replies, is_returnable.then_some((run, code)));
+            self.confirms.expect(numbers, queues + replies, is_returnable.then_some((run, code)), cx.shard.now);
         }
         numbers
     }
@@ -301,7 +302,7 @@ impl Channel {
         cx: &mut Context<'_, impl Output>,
     ) {
         if result == EnqueueResult::Accepted && self.confirms.are_all_simple() && self.is_open() {
-            self.confirms.finish(numbers);
+            self.finish_publishes(numbers, cx);
             if self.confirms.waits_for_earlier(numbers) {
                 // Each may then take a frame of its own.
                 cx.shard.budget.spend(numbers.count() / 2);
@@ -329,7 +330,18 @@ impl Channel {
                 (_, None, _) => {}
             }
         }
-        self.confirms.finish(number.into());
+        self.finish_publishes(number.into(), cx);
+    }
+
+    /// Ends the wait of publishes, and counts how long their confirms or nacks took.
+    fn finish_publishes(&mut self, numbers: PublishNumbers, cx: &mut Context<'_, impl Output>) {
+        let (is_selected, vhost, shard) = (self.confirms.is_selected(), cx.client.login.vhost, &mut *cx.shard);
+        self.confirms.finish(numbers, |published, count| {
+            if is_selected {
+                let bucket = Bucket::of(shard.now.0.saturating_sub(published.0));
+                shard.meters.times.add(Some(vhost), Stage::Confirm, bucket, count as u64);
+            }
+        });
     }
 
     /// The confirms of one turn go together, and in one frame if they can.

@@ -76,7 +76,8 @@ impl Channel {
     pub(super) fn settle_one(&mut self, unacked: Unacked, disposition: Disposition, cx: &mut Context<'_, impl Output>) {
         self.consumers.release_slot(&unacked);
         let settlement = Settlement::One(unacked.number, disposition);
-        self.consumers.settle(unacked.consumer, settlement, 1, &mut self.sender, &mut cx.shard.outboxes);
+        let held_nanos = cx.shard.now.0.saturating_sub(unacked.delivered_at.0);
+        self.consumers.settle(unacked.consumer, settlement, 1, held_nanos, &mut self.sender, &mut cx.shard.outboxes);
         if disposition == Disposition::Ack {
             self.count(Stat::Acknowledged, 1, cx);
         }

@@ -9,15 +9,15 @@ use serde::Serialize;
 use super::gather::PeerRow;
 use super::request::ApiRequest;
 use super::{
-    channels, cluster, connections, consumers, drops, exchanges, links, nodes, overview, peek, queues, repair, streams,
-    vhosts,
+    channels, cluster, connections, consumers, drops, exchanges, holders, links, nodes, overview, peek, queues, repair,
+    streams, vhosts,
 };
 use crate::management::groups;
 use crate::management::http::error::{Error, Result};
 use crate::management::http::input::Input;
 use crate::management::node::Node;
-use crate::management::peers::question::{Caller, ExactName, Question, Topic};
-use crate::management::stats::history::VhostSample;
+use crate::management::peer_history;
+use crate::management::peers::question::{Caller, Question, Topic};
 
 fn json(value: impl Serialize) -> Result<Vec<u8>> {
     serde_json::to_vec(&value).map_err(Error::internal)
@@ -29,12 +29,7 @@ pub async fn answer(node: Arc<Node>, question: Question) -> Result<Vec<u8>> {
         Question::Node { with_memory } => json(nodes::describe(&node, with_memory).await?),
         Question::Load => json(cluster::own_load(&node).await?),
         Question::Groups { ids } => json(groups::own_opinions(&node, &ids).await?),
-        Question::Counters => {
-            let totals = node.reactors.totals().await?;
-            let catalog = node.catalog();
-            let named = |key| Some(ExactName(catalog.vhost(key)?.definition.name.clone()));
-            json(Vec::from_iter(totals.iter().filter_map(|(key, it)| Some((named(*key)?, VhostSample::read(it))))))
-        }
+        Question::History { seconds } => json(peer_history::own_part(&node, seconds)),
         Question::Part(topic, caller) => part(&restore(node, &topic, caller)?, topic).await,
     }
 }
@@ -66,6 +61,7 @@ async fn part(request: &ApiRequest, topic: Topic) -> Result<Vec<u8>> {
         Topic::Exchanges => json(exchanges::own_part(request).await?),
         Topic::Queues { ids, is_single } => json(queues::own_part(request, &ids, is_single).await?),
         Topic::Peek { id } => json(peek::own_part(request, id).await?),
+        Topic::Holder { id, number } => json(holders::own_part(request, id, number).await?),
         Topic::Repair { repair, input } => json(repair::own_part(request, repair, input).await?),
         Topic::StreamOffsets { id } => json(streams::own_offsets(request, streams::own(request, id)?).await?),
         Topic::DeleteStreamOffset { id, name } => {

@@ -51,30 +51,40 @@ fn outgoing<'a>(exchange: &'a ExchangeRecord, catalog: &'a Catalog) -> impl Iter
     queues.map(|queue| implicit(&exchange.definition.vhost, queue)).chain(exchange.outgoing.sorted().cloned())
 }
 
-fn reply(request: &ApiRequest, bindings: impl Iterator<Item = Arc<Binding>>) -> Reply {
-    Listing::new(request, bindings.collect(), |it| [&it.source, &it.destination, &it.key])?
-        .reply(|it, out| write_row(it, out))
+async fn reply(request: &ApiRequest, bindings: Vec<Arc<Binding>>) -> Reply {
+    let listing = Listing::new(request, bindings, |it| [&it.source, &it.destination, &it.key])?;
+    listing.reply_in_slices(|it, out| write_row(it, out)).await
 }
 
 pub async fn list(request: ApiRequest) -> Reply {
-    let catalog = request.node.catalog();
-    let keys = request.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.exchanges.values());
-    reply(&request, keys.filter_map(|key| catalog.exchange(*key)).flat_map(|exchange| outgoing(exchange, &catalog)))
+    let bindings = {
+        let catalog = request.node.catalog();
+        let keys = request.vhosts(&catalog).into_iter().flat_map(|(_, vhost)| vhost.exchanges.values());
+        keys.filter_map(|key| catalog.exchange(*key)).flat_map(|exchange| outgoing(exchange, &catalog)).collect()
+    };
+    reply(&request, bindings).await
 }
 
 pub async fn from_exchange(request: ApiRequest) -> Reply {
-    let catalog = request.node.catalog();
-    reply(&request, outgoing(exchanges::find(&request, &catalog)?.1, &catalog))
+    let bindings = {
+        let catalog = request.node.catalog();
+        outgoing(exchanges::find(&request, &catalog)?.1, &catalog).collect()
+    };
+    reply(&request, bindings).await
 }
 
 pub async fn to_exchange(request: ApiRequest) -> Reply {
-    reply(&request, exchanges::find(&request, &request.node.catalog())?.1.incoming.sorted().cloned())
+    let bindings = exchanges::find(&request, &request.node.catalog())?.1.incoming.sorted().cloned().collect();
+    reply(&request, bindings).await
 }
 
 pub async fn to_queue(request: ApiRequest) -> Reply {
-    let ((address, queue), catalog) = (queues::find(&request)?, request.node.catalog());
-    let incoming = catalog.queues.get(address.key).into_iter().flat_map(|record| record.incoming.sorted().cloned());
-    reply(&request, [implicit(&queue.vhost, &queue.name)].into_iter().chain(incoming))
+    let bindings = {
+        let ((address, queue), catalog) = (queues::find(&request)?, request.node.catalog());
+        let incoming = catalog.queues.get(address.key).into_iter().flat_map(|record| record.incoming.sorted().cloned());
+        [implicit(&queue.vhost, &queue.name)].into_iter().chain(incoming).collect()
+    };
+    reply(&request, bindings).await
 }
 
 /// The two ends in the path, as a binding without key or arguments.

@@ -17,8 +17,11 @@ use crate::amqp::Value;
 use crate::catalog::{Queue, Settings};
 use crate::ids::{ChannelId, QueueAddress, QueueId};
 use crate::management::http::error::{Error, Reply, Result};
-use crate::management::http::fields::Fields;
+use crate::management::http::fields::{CountAndRate, Fields};
+use crate::management::node::Node;
 use crate::management::peers::question::{ExactName, Topic};
+use crate::management::stats::latency::micros;
+use crate::management::stats::rates::Subject;
 use crate::queue::Recipient;
 use crate::shard::report::{self, ConsumerReport, Detail, Listed};
 
@@ -51,6 +54,18 @@ struct Details {
     node: Arc<str>,
     /// In milliseconds.
     timeout: Option<i64>,
+    /// Its deliveries, its acknowledgements, and the microseconds that those took.
+    counts: [CountAndRate; 3],
+}
+
+impl Details {
+    /// The mean over the last few seconds or, if it has acknowledged nothing in those, the time of its last.
+    fn ack_time(&self) -> Option<f64> {
+        match self.counts {
+            [_, acks, held] if acks.rate > 0.0 => Some((held.rate / acks.rate).round()),
+            [_, acks, _] => (acks.count > 0).then_some(self.report.counts.last_held_micros as f64),
+        }
+    }
 }
 
 impl gather::Row for Details {
@@ -68,6 +83,12 @@ impl gather::Row for Details {
         out.put("ack_required", !it.no_ack).put("exclusive", it.exclusive).put("prefetch_count", it.prefetch);
         // Typed clients need a number, so no timeout is shown as 0.
         out.put("arguments", &it.arguments).put("consumer_timeout", self.timeout.unwrap_or(0));
+        out.put("messages_unacknowledged", it.unacked).nest("message_stats", |out| {
+            out.put_with_rate("deliver_get", self.counts[0]).put_with_rate("ack", self.counts[1]);
+        });
+        out.nest("latency", |out| {
+            out.put("ack_time", self.ack_time()).put("oldest_unacked_age", it.oldest_unacked_age.map(micros));
+        });
         out.nest("queue", |out| _ = out.put("name", &it.queue_name).put("vhost", &connection.vhost));
         out.nest("channel_details", |out| {
             out.with("name", || connections::channel_name(connection, it.channel.number))
@@ -134,13 +155,31 @@ async fn activity(request: &ApiRequest, rule: Rule, it: &ConsumerReport) -> Resu
     })
 }
 
+/// Finds the oldest deliveries that the reports lack. Each channel's deliveries are gone through at most once.
+async fn find_oldest_unacked(node: &Node, reports: &mut [ConsumerReport]) -> Result<()> {
+    for of_channel in reports.chunk_by_mut(|a, b| a.channel == b.channel) {
+        let (channel, reactor) = (of_channel[0].channel, of_channel[0].connection.reactor);
+        let lacking = of_channel.iter_mut().filter(|it| it.unacked > 0 && it.oldest_unacked_age.is_none());
+        let (mut lacking, mut next) = (BTreeMap::from_iter(lacking.map(|it| (it.key, it))), Some(0));
+        while let Some(from) = next.filter(|_| !lacking.is_empty()) {
+            let slice = node.reactors.visit(reactor, move |shard| report::unacked_ages(shard, channel, from)).await?;
+            for (key, age) in slice.items {
+                lacking.remove(&key).into_iter().for_each(|report| report.oldest_unacked_age = Some(age));
+            }
+            next = slice.next;
+        }
+    }
+    Ok(())
+}
+
 async fn own_rows(request: &ApiRequest, keep: impl Fn(&ConsumerReport) -> bool) -> Result<Vec<Row>> {
     let node = &request.node;
     let pick = |listed| match listed {
         Listed::Consumer(consumer) if keep(&consumer) => Some(consumer),
         _ => None,
     };
-    let reports = node.reactors.list_clients(Detail::Consumers, pick).await?;
+    let mut reports = node.reactors.list_clients(Detail::Consumers, pick).await?;
+    find_oldest_unacked(node, &mut reports).await?;
     let mut queues = BTreeMap::new();
     for queue in reports.iter().map(|report| report.queue).collect::<BTreeSet<_>>() {
         let found = definition(request, queue);
@@ -160,7 +199,10 @@ async fn own_rows(request: &ApiRequest, keep: impl Fn(&ConsumerReport) -> bool) 
         let standing = Standing { tag: ExactName(report.tag.clone()), is_exclusive: report.exclusive, activity };
         let own_timeout = report.arguments.view().get("x-consumer-timeout").and_then(Value::as_int);
         let timeout = own_timeout.or(timeout.map(|timeout| timeout.as_millis() as i64));
-        rows.push(Row(Gathered::Own(Details { report, node: node.name.clone(), timeout }), standing));
+        let (subject, it) =
+            (Subject::Consumer(report.channel.connection(), report.channel.serial, report.key), report.counts);
+        let counts = node.rates().with_rates(subject, [it.delivered, it.acknowledged, it.held_micros]);
+        rows.push(Row(Gathered::Own(Details { report, node: node.name.clone(), timeout, counts }), standing));
     }
     Ok(rows)
 }
@@ -249,5 +291,5 @@ pub async fn of_channel(request: &ApiRequest, channel: ChannelId) -> Result<Vec<
 }
 
 pub async fn list(request: ApiRequest) -> Reply {
-    Listing::new(&request, rows(&request, None).await?, |row| row.0.names())?.reply(Row::write)
+    Listing::new(&request, rows(&request, None).await?, |row| row.0.names())?.reply_in_slices(Row::write).await
 }

@@ -9,12 +9,12 @@ use crate::management::definitions::{self, Import, Plan};
 use crate::management::http::error::{Error, Reply, Result, done, ok};
 
 pub async fn export(request: ApiRequest) -> Reply {
-    let catalog = request.node.catalog();
-    if request.optional("vhost").is_some() {
-        ok(definitions::export::vhost(request.vhost(&catalog)?.1, &catalog))
-    } else {
-        ok(definitions::export::all(&catalog))
-    }
+    let file = match (request.optional("vhost"), &*request.node.catalog()) {
+        (Some(_), catalog) => definitions::export::vhost(request.vhost(catalog)?.1, catalog),
+        (None, catalog) => definitions::export::all(catalog),
+    };
+    // A large file would hold up every other request.
+    tokio::task::spawn_blocking(move || ok(file.into_json())).await.map_err(Error::internal)?
 }
 
 /// The body, or the part named `file` if it is an upload from a form.

@@ -118,12 +118,15 @@ async fn answer(
     match (&head.method, path) {
         (&Method::POST, "login") => {
             let input = Input::parse(&read(body, LOGIN_MAX).await?)?;
-            return login::log_in(&node.catalog(), &mut node.sessions(), node.clock.now(), &input, &head.headers, peer);
+            let reply =
+                login::log_in(&node.catalog(), &mut node.sessions(), node.clock.now(), &input, &head.headers, peer);
+            node.logins().count(reply.is_ok());
+            return reply;
         }
         (&Method::POST, "logout") => return login::log_out(&mut node.sessions(), &head.headers, peer),
         _ => {}
     }
-    let user = node.identify(&head.headers, peer)?;
+    let user = node.log_in(&head.headers, peer)?;
     let _busy = activity.mark_busy();
     let (route, parts) = find_route(&node, &head.method, path)?;
     route.role.check(&user)?;
@@ -138,6 +141,9 @@ async fn answer(
     let body_max = if route.path.starts_with("definitions") { definitions_max } else { BODY_MAX };
     request.body = read(body, body_max).await?.into();
 
+    if route.path.starts_with("health") || route.path.starts_with("aliveness") {
+        return node.reactors.priority.urgently(handle(route, request, peer)).await;
+    }
     // A task of its own runs to the end even if the client goes, so nothing is left half done.
     tokio::spawn(handle(route, request, peer)).await.map_err(Error::internal)?
 }

@@ -101,8 +101,7 @@ pub async fn list(request: ApiRequest) -> Reply {
     let mut listing = Listing::new(&request, rows(&request)?, |row| [&row.definition.name])?;
     listing.arrange_if_by_name(|row, out| write::exchange(&row.definition, out))?;
     measure(&request, &mut listing.rows).await?;
-    let catalog = request.node.catalog();
-    listing.reply(|row, out| row.write(&catalog, out))
+    listing.reply_in_slices(|row, out| row.write(&request.node.catalog(), out)).await
 }
 
 pub async fn show(request: ApiRequest) -> Reply {

@@ -202,9 +202,9 @@ impl<T: Row> Row for Gathered<T> {
 }
 
 /// Answers with this node's rows and those of its peers.
-pub async fn list<T: Row>(request: &ApiRequest, own: Vec<T>, topic: Topic) -> Reply {
+pub async fn list<T: Row + Sync>(request: &ApiRequest, own: Vec<T>, topic: Topic) -> Reply {
     let of_peers = from_peers::<Vec<Box<PeerRow>>>(request, topic).await.into_iter().flatten().map(Gathered::Peer);
     let mut rows: Vec<_> = own.into_iter().map(Gathered::Own).chain(of_peers).collect();
     rows.sort_by(|a, b| a.order().cmp(&b.order()));
-    Listing::new(request, rows, Row::names)?.reply(Row::write)
+    Listing::new(request, rows, Row::names)?.reply_in_slices(Row::write).await
 }

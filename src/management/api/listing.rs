@@ -135,16 +135,24 @@ impl<'a, T> Listing<'a, T> {
         if matches!(self.request.sort_field(), None | Some("name" | "vhost")) { self.arrange(&write) } else { Ok(()) }
     }
 
+    /// The field that the rows have yet to be sorted by.
+    fn sort_field(&self) -> Option<&'a str> {
+        self.request.sort_field().filter(|_| !self.is_arranged)
+    }
+
     fn arrange(&mut self, write: &dyn Fn(&T, &mut Fields<'_>)) -> Result<()> {
+        let keys_at = |path| self.rows.iter().map(|row| sort_key(path, &|out| write(row, out))).collect::<Vec<_>>();
+        let keys = self.sort_field().map(keys_at);
+        self.arrange_by(keys);
+        Ok(())
+    }
+
+    /// `keys` has one for each row, if they are to be sorted.
+    fn arrange_by(&mut self, keys: Option<Vec<Value>>) {
         if std::mem::replace(&mut self.is_arranged, true) {
-            return Ok(());
+            return;
         }
-        if let Some(path) = self.request.sort_field() {
-            let value_of = |row: &T| {
-                let fields = Fields::only(&[path], |fields| write(row, fields));
-                path.split('.').fold(fields, |mut value, name| value.get_mut(name).map(Value::take).unwrap_or_default())
-            };
-            let order = sorted_positions(&self.rows.iter().map(value_of).collect::<Vec<_>>());
+        if let Some(order) = keys.as_deref().map(sorted_positions) {
             let mut unsorted: Vec<_> = self.rows.drain(..).map(Some).collect();
             self.rows.extend(order.into_iter().map(|at| unsorted[at].take().expect("each position comes once")));
         }
@@ -155,12 +163,10 @@ impl<'a, T> Listing<'a, T> {
             self.rows.truncate(number * size);
             self.rows.drain(..(number - 1) * size);
         }
-        Ok(())
     }
 
-    pub fn reply(mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Reply {
-        self.arrange(&write)?;
-        let (columns, mut body) = (self.request.columns(), Vec::new());
+    fn begin_body(&self) -> Body<'a> {
+        let mut text = Vec::new();
         if let Some((number, size)) = self.page {
             let counts = json!({
                 "page": number,
@@ -170,17 +176,64 @@ impl<'a, T> Listing<'a, T> {
                 "filtered_count": self.filtered,
                 "total_count": self.total,
             });
-            body.extend(format!(r#"{},"items":"#, counts.to_string().trim_end_matches('}')).bytes());
+            text.extend(format!(r#"{},"items":"#, counts.to_string().trim_end_matches('}')).bytes());
         }
-        // Row by row, since a long list is many times larger as a tree than as text.
-        body.push(b'[');
-        for (position, row) in self.rows.iter().enumerate() {
-            body.extend((position > 0).then_some(b','));
-            serde_json::to_writer(&mut body, &Fields::only(&columns, |fields| write(row, fields)))
-                .map_err(Error::internal)?;
+        text.push(b'[');
+        Body { text, columns: self.request.columns(), is_paged: self.page.is_some() }
+    }
+
+    pub fn reply(mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Reply {
+        self.arrange(&write)?;
+        let mut body = self.begin_body();
+        self.rows.iter().try_for_each(|row| body.add_row(&|out| write(row, out)))?;
+        body.finish()
+    }
+
+    /// The same for a list that may be long, so that other requests are served meanwhile. `write` must therefore take any
+    /// lock anew for each row.
+    pub async fn reply_in_slices(mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Reply {
+        let (mut slices, mut keys) = (self.request.node.reactors.priority.slices(), None);
+        if let Some(path) = self.sort_field() {
+            let keys = keys.insert(Vec::with_capacity(self.rows.len()));
+            for row in &self.rows {
+                keys.push(sort_key(path, &|out| write(row, out)));
+                slices.step().await;
+            }
         }
-        body.push(b']');
-        body.extend(self.page.map(|_| b'}'));
-        Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
+        self.arrange_by(keys);
+        let mut body = self.begin_body();
+        for row in self.rows {
+            body.add_row(&|out| write(&row, out))?;
+            slices.step().await;
+        }
+        body.finish()
+    }
+}
+
+/// The value at a dotted path of the row that `write` writes.
+fn sort_key(path: &str, write: &dyn Fn(&mut Fields<'_>)) -> Value {
+    let fields = Fields::only(&[path], write);
+    path.split('.').fold(fields, |mut value, name| value.get_mut(name).map(Value::take).unwrap_or_default())
+}
+
+/// An answer that is written row by row, since a long list is many times larger as a tree than as text.
+struct Body<'a> {
+    text: Vec<u8>,
+    columns: Vec<&'a str>,
+    is_paged: bool,
+}
+
+impl Body<'_> {
+    fn add_row(&mut self, write: &dyn Fn(&mut Fields<'_>)) -> Result<()> {
+        if self.text.last() != Some(&b'[') {
+            self.text.push(b',');
+        }
+        serde_json::to_writer(&mut self.text, &Fields::only(&self.columns, write)).map_err(Error::internal)
+    }
+
+    fn finish(mut self) -> Reply {
+        self.text.push(b']');
+        self.text.extend(self.is_paged.then_some(b'}'));
+        Ok(([(CONTENT_TYPE, "application/json")], self.text).into_response())
     }
 }

@@ -22,6 +22,7 @@ pub mod explain;
 pub mod gather;
 pub mod health;
 pub mod history;
+mod holders;
 pub mod limits;
 pub mod links;
 pub mod listing;

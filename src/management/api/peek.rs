@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::messages::PayloadFormat;
 use super::request::ApiRequest;
-use super::{exchanges, gather, queues, streams};
+use super::{exchanges, gather, holders, queues, streams};
 use crate::catalog::{DELAYED_TYPE, QueueType, Right};
 use crate::ids::QueueAddress;
 use crate::management::groups;
@@ -55,19 +55,19 @@ pub fn describe(node: &Node, state: MessageState, entry: &Entry, format: &Payloa
     })
 }
 
-/// Some messages, by their indexes in the order of their positions.
+/// Some messages, by their indexes in the order of their positions. Each comes with its position.
 async fn rows(
     queue: &ServedQueue<'_>,
     state: MessageState,
     indexes: Range<u64>,
     format: &PayloadFormat,
-) -> Result<Vec<Value>> {
+) -> Result<Vec<(Position, Value)>> {
     let mut walk = Walk::new(queue, state, Position::default(), indexes.start, u64::MAX);
     let (count, mut rows, mut bytes) = ((indexes.end - indexes.start) as usize, Vec::new(), 0);
     while rows.len() < count && bytes < BYTES_MAX && walk.position().is_some() {
         for found in walk.next_slice(count - rows.len()).await? {
             bytes += found.entry.loaded_message().memory_bytes();
-            rows.push(describe(queue.node, state, &found.entry, format));
+            rows.push((found.located.position, describe(queue.node, state, &found.entry, format)));
         }
     }
     Ok(rows)
@@ -79,7 +79,7 @@ async fn interleaved_rows(
     (high, normal, high_run): (u64, u64, u8),
     indexes: Range<u64>,
     format: &PayloadFormat,
-) -> Result<Vec<Value>> {
+) -> Result<Vec<(Position, Value)>> {
     let (start, end) = (indexes.start.min(high + normal), indexes.end.min(high + normal));
     let normal_before = |row: u64| ((row + u64::from(high_run.min(2))) / 3).clamp(row.saturating_sub(high), normal);
     let of_high = start - normal_before(start)..end - normal_before(end);
@@ -104,12 +104,16 @@ async fn page(request: &ApiRequest, queue: QueueAddress) -> Result<Value> {
         }
         return streams::peek(request, queue, (offset, count), &format, BYTES_MAX).await;
     }
-    let queue = ServedQueue::open(&request.node, queue).await?;
+    let (address, queue) = (queue, ServedQueue::open(&request.node, queue).await?);
     let interleaving = queue.visit(|it| it.queue().visible().and_then(ClassicQueue::interleaving)).await?;
-    let items = match interleaving.filter(|(high, ..)| state == MessageState::Ready && *high > 0) {
+    let mut items = match interleaving.filter(|(high, ..)| state == MessageState::Ready && *high > 0) {
         Some(interleaving) => interleaved_rows(&queue, interleaving, indexes, &format).await?,
         None => rows(&queue, state, indexes, &format).await?,
     };
+    if state == MessageState::Unacked {
+        holders::add(request, address, &mut items).await?;
+    }
+    let items: Vec<_> = items.into_iter().map(|(_, item)| item).collect();
     // `skipped` stays for the clients that subtract it from `total`.
     Ok(json!({"total": queue.count(state), "skipped": 0, "offset": offset, "items": items}))
 }

@@ -1,13 +1,39 @@
 //! Writes a definitions file that RabbitMQ can read too.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::import::{is_built_in, is_shard};
 use super::write;
 use crate::amqp::Name;
-use crate::catalog::{Binding, Catalog, Queue, VhostRecord};
+use crate::catalog::{Binding, Catalog, Exchange, Queue, VhostRecord};
 use crate::management::http::fields::Fields;
 use crate::management::product::{PRODUCT, RABBITMQ_VERSION, VERSION};
+
+/// A file whose long lists are not written yet. That takes a while, and needs no catalog.
+pub struct File {
+    rest: Value,
+    queues: Vec<Arc<Queue>>,
+    exchanges: Vec<Arc<Exchange>>,
+    bindings: Vec<Arc<Binding>>,
+    names_vhosts: bool,
+}
+
+impl File {
+    pub fn into_json(self) -> Value {
+        let mut file = self.rest;
+        file["queues"] = entries(self.queues.iter(), |it, out| write::queue(it, out));
+        file["exchanges"] = entries(self.exchanges.iter(), |it, out| write::exchange(it, out));
+        file["bindings"] = entries(self.bindings.iter(), |it, out| write::binding(it, out));
+        if !self.names_vhosts {
+            let lists = file.as_object_mut().into_iter().flat_map(|file| file.values_mut());
+            let entries = lists.filter_map(Value::as_array_mut).flatten().filter_map(Value::as_object_mut);
+            entries.for_each(|entry| drop(entry.remove("vhost")));
+        }
+        with_versions(file)
+    }
+}
 
 fn entries<T>(items: impl Iterator<Item = T>, write: impl Fn(&T, &mut Fields<'_>)) -> Value {
     items.map(|item| Fields::all(|out| write(&item, out))).collect()
@@ -17,7 +43,7 @@ fn is_exported(queue: &Queue) -> bool {
     queue.owner.is_none() && !is_shard(&queue.name)
 }
 
-fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
+fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> File {
     let each = || vhosts.iter().copied();
     let exchanges = || each().flat_map(|vhost| vhost.exchanges.values()).filter_map(|key| catalog.exchange(*key));
     let queues = each().flat_map(|vhost| vhost.queues.values()).filter_map(|queue| catalog.queues.get(queue.key));
@@ -27,16 +53,17 @@ fn topology(vhosts: &[&VhostRecord], catalog: &Catalog) -> Value {
     let policies = each().flat_map(|vhost| vhost.policies.values()).filter(|policy| !policy.is_operator);
     let declared = exchanges().map(|it| &it.definition).filter(|it| !is_built_in(&it.name));
     let bindings = exchanges().flat_map(|it| it.outgoing.sorted()).filter(|it| leads_to_exported(it));
-    Value::from_iter([
+    let rest = Value::from_iter([
         ("parameters", entries(each().flat_map(|vhost| write::parameters(vhost, catalog)), write::parameter)),
         ("policies", entries(policies, |it, out| write::policy(it, out))),
-        (
-            "queues",
-            entries(queues.map(|it| &it.definition).filter(|it| is_exported(it)), |it, out| write::queue(it, out)),
-        ),
-        ("exchanges", entries(declared, |it, out| write::exchange(it, out))),
-        ("bindings", entries(bindings, |it, out| write::binding(it, out))),
-    ])
+    ]);
+    File {
+        rest,
+        queues: queues.map(|it| &it.definition).filter(|it| is_exported(it)).cloned().collect(),
+        exchanges: declared.cloned().collect(),
+        bindings: bindings.cloned().collect(),
+        names_vhosts: true,
+    }
 }
 
 /// JSON cannot carry a name that is not UTF-8, so an import would make something else of it.
@@ -64,20 +91,18 @@ fn with_versions(mut file: Value) -> Value {
 }
 
 /// The file of one vhost. Its entries name no vhost, so that it can be imported into any.
-pub fn vhost(vhost: &VhostRecord, catalog: &Catalog) -> Value {
+pub fn vhost(vhost: &VhostRecord, catalog: &Catalog) -> File {
     warn_of_altered_names(vhost, catalog);
-    let mut file = topology(&[vhost], catalog);
-    let lists = file.as_object_mut().into_iter().flat_map(|file| file.values_mut()).filter_map(Value::as_array_mut);
-    lists.flatten().filter_map(Value::as_object_mut).for_each(|entry| drop(entry.remove("vhost")));
-    with_versions(file)
+    File { names_vhosts: false, ..topology(&[vhost], catalog) }
 }
 
 /// The file of the whole broker.
-pub fn all(catalog: &Catalog) -> Value {
+pub fn all(catalog: &Catalog) -> File {
     let vhosts: Vec<_> = catalog.vhost_keys.values().filter_map(|key| catalog.vhost(*key)).collect();
     vhosts.iter().for_each(|vhost| warn_of_altered_names(vhost, catalog));
     warn_of_altered(catalog.users.keys());
-    let mut file = topology(&vhosts, catalog);
+    let mut all = topology(&vhosts, catalog);
+    let file = &mut all.rest;
     let permissions = vhosts.iter().flat_map(|vhost| vhost.permissions.values());
     let for_topics = vhosts.iter().flat_map(|vhost| vhost.topic_permissions.values()).flat_map(|it| it.values());
     file["users"] = entries(catalog.users.values(), |it, out| write::user(it, out));
@@ -85,5 +110,5 @@ pub fn all(catalog: &Catalog) -> Value {
     file["permissions"] = entries(permissions, |it, out| write::permission(it, out));
     file["topic_permissions"] = entries(for_topics, |it, out| write::topic_permission(it, out));
     file["global_parameters"] = entries(write::stored_parameters(&Name::default(), catalog), write::parameter);
-    with_versions(file)
+    all
 }

@@ -3,28 +3,35 @@
 //! In a cluster each node has only its own figures, so that a sum over the nodes counts nothing twice.
 
 mod cluster;
+mod detailed;
 mod groups;
 mod process;
 mod queues;
 mod streams;
 mod text;
+mod times;
 
 use std::sync::Arc;
 
-use axum::extract::State;
-use axum::http::HeaderMap;
+use axum::extract::{Query, State};
 use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::http::{HeaderMap, Uri};
+use axum::response::IntoResponse;
+use axum::routing::{MethodRouter, get};
 use axum::{Extension, Router};
 
+use self::detailed::Selection;
 use self::text::Page;
 use super::auth::login;
 use super::auth::role::Role;
-use super::http::error::{Reply, finish};
+use super::http::error::{Error, Reply, finish};
 use super::http::listener::Peer;
 use super::node::Node;
 use crate::shard::report::Totals;
+
+fn reply(page: Page) -> Reply {
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.text).into_response())
+}
 
 async fn scrape(node: &Node, is_per_object: bool) -> Reply {
     node.catch_up();
@@ -38,8 +45,12 @@ async fn scrape(node: &Node, is_per_object: bool) -> Reply {
     process::write_identity(node, if is_per_object { "per-object" } else { "aggregated" }, &mut page);
     process::write_resources(node, &mut page);
     process::write_memory(&memory.accounts, &mut page);
-    process::write_objects(node, groups::led_queues(&members), &totals, &reports, &mut page);
+    process::write_objects(node, groups::led_queues(&members), &totals, &mut page);
+    process::write_churn(&reports, &mut page);
+    process::write_logins(node, &reports, &mut page);
     process::write_messages(&totals.stats, &reports, &mut page);
+    process::write_deaths(&reports, &mut page);
+    times::write_totals(&node.reactors.message_times().await?, &mut page);
     process::write_reactors(&reports, &mut page);
     if let Some(peers) = &node.peers {
         cluster::write(&peers.status, &mut page);
@@ -49,36 +60,51 @@ async fn scrape(node: &Node, is_per_object: bool) -> Reply {
         }
     }
     if is_per_object {
-        queues::write_each(node, &mut page).await?;
+        queues::write_each(node, |_| true, &mut page).await?;
     } else {
-        queues::write_total(&totals.depth, &mut page);
+        queues::write_total(node, &totals.depth, &mut page);
     }
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.text).into_response())
+    reply(page)
 }
 
-async fn aggregated(State(node): State<Arc<Node>>) -> Reply {
-    scrape(&node, false).await
+async fn scrape_detailed(node: &Node, uri: &Uri) -> Reply {
+    node.catch_up();
+    let Query(query) = Query::try_from_uri(uri).map_err(Error::bad)?;
+    let mut page = Page::default();
+    detailed::write(node, &Selection::parse(query)?, &mut page).await?;
+    reply(page)
 }
 
-async fn per_object(State(node): State<Arc<Node>>) -> Reply {
-    scrape(&node, true).await
+#[derive(Clone, Copy)]
+enum Extent {
+    Totals,
+    PerObject,
+    Detailed,
 }
 
-async fn guarded_per_object(
-    State(node): State<Arc<Node>>,
-    Extension(peer): Extension<Peer>,
-    headers: HeaderMap,
-) -> Response {
-    let reply = async {
-        node.catch_up();
-        Role::Monitoring.check(&*node.identify(&headers, peer)?)?;
-        scrape(&node, true).await
-    };
-    finish(reply.await, login::is_from_page(&headers))
+fn route(extent: Extent, needs_login: bool) -> MethodRouter<Arc<Node>> {
+    get(
+        move |State(node): State<Arc<Node>>, Extension(peer): Extension<Peer>, uri: Uri, headers: HeaderMap| async move {
+            let reply = async {
+                if needs_login {
+                    node.catch_up();
+                    Role::Monitoring.check(&*node.log_in(&headers, peer)?)?;
+                }
+                match extent {
+                    Extent::Totals => scrape(&node, false).await,
+                    Extent::PerObject => scrape(&node, true).await,
+                    Extent::Detailed => scrape_detailed(&node, &uri).await,
+                }
+            };
+            finish(node.reactors.priority.urgently(reply).await, login::is_from_page(&headers))
+        },
+    )
 }
 
-/// Beside the API, the page that names queues needs a login. A listener of their own asks for none.
+/// Beside the API, the pages that name queues need a login. A listener of their own asks for none.
 pub fn routes(is_own_listener: bool) -> Router<Arc<Node>> {
-    let per_object = if is_own_listener { get(per_object) } else { get(guarded_per_object) };
-    Router::new().route("/metrics", get(aggregated)).route("/metrics/per-object", per_object)
+    Router::new()
+        .route("/metrics", route(Extent::Totals, false))
+        .route("/metrics/per-object", route(Extent::PerObject, !is_own_listener))
+        .route("/metrics/detailed", route(Extent::Detailed, !is_own_listener))
 }

@@ -8,11 +8,12 @@ use super::text::Page;
 use crate::catalog::QueueRecord;
 use crate::context::meters::Stat;
 use crate::context::meters::Stat::*;
-use crate::context::meters::{MessageStats, SIZE_BOUNDS};
+use crate::context::meters::{Logins, MessageStats, SIZE_BOUNDS};
 use crate::management::node::{Node, descriptors};
 use crate::management::product::{NO_ERLANG, RABBITMQ_VERSION, VERSION};
 use crate::management::stats::churn::{CHURN, churn};
 use crate::management::stats::latency::total_seconds;
+use crate::message::DeathReason;
 use crate::shard::report::{Accounts, ReactorReport, Totals};
 use crate::system::Descriptors;
 
@@ -47,14 +48,11 @@ pub fn write_identity(node: &Node, endpoint: &str, page: &mut Page) {
         &[("rabbitmq_version", RABBITMQ_VERSION), ("erlang_version", NO_ERLANG), ("leveret_version", VERSION)],
         1,
     );
-    page.gauge(
-        "rabbitmq_erlang_uptime_seconds",
-        "Time since the start",
-        (node.clock.now() - node.started).as_secs_f64(),
-    );
 }
 
 pub fn write_resources(node: &Node, page: &mut Page) {
+    let uptime = node.clock.now() - node.started;
+    page.gauge("rabbitmq_erlang_uptime_seconds", "Time since the start", uptime.as_secs_f64());
     let (gauges, (open, allowed)) = (&node.gauges, descriptors());
     let is_crowded = open >= Descriptors { limit: allowed }.for_clients();
     let all = [
@@ -76,7 +74,7 @@ pub fn write_memory(accounts: &Accounts, page: &mut Page) {
     accounts.iter().for_each(|(account, bytes)| page.sample(&[("account", account.name())], bytes));
 }
 
-pub fn write_objects(node: &Node, led_queues: usize, totals: &Totals, reports: &[ReactorReport], page: &mut Page) {
+pub fn write_objects(node: &Node, led_queues: usize, totals: &Totals, page: &mut Page) {
     page.gauge("rabbitmq_connections", "Open connections", totals.connections);
     page.gauge("rabbitmq_channels", "Open channels", totals.channels);
     page.gauge("rabbitmq_consumers", "Consumers", totals.depth.consumers);
@@ -86,9 +84,40 @@ pub fn write_objects(node: &Node, led_queues: usize, totals: &Totals, reports: &
     page.family("rabbitmq_global_publishers", "gauge", "Open channels that have published")
         .sample(&[PROTOCOL], totals.publishers);
     page.family("rabbitmq_global_consumers", "gauge", "Consumers").sample(&[PROTOCOL], totals.depth.consumers);
+}
+
+pub fn write_churn(reports: &[ReactorReport], page: &mut Page) {
     for ((_, name, _), count) in CHURN.iter().zip(churn(reports)) {
         page.counter(&format!("rabbitmq_{name}_total"), &format!("Total of {}", name.replace('_', " ")), count);
     }
+}
+
+pub fn write_logins(node: &Node, reports: &[ReactorReport], page: &mut Page) {
+    let over_http = *node.logins();
+    let mut counter = |name, help, count: fn(&Logins) -> u64| {
+        page.family(name, "counter", help);
+        page.sample(&[PROTOCOL], reports.iter().map(|report| count(&report.logins)).sum::<u64>());
+        page.sample(&[("protocol", "http")], count(&over_http));
+    };
+    counter("rabbitmq_auth_attempts_total", "Logins that were tried", |it| it.succeeded + it.failed);
+    counter("rabbitmq_auth_attempts_succeeded_total", "Logins that succeeded", |it| it.succeeded);
+    counter("rabbitmq_auth_attempts_failed_total", "Logins that failed", |it| it.failed);
+}
+
+pub fn write_deaths(reports: &[ReactorReport], page: &mut Page) {
+    let reasons = [DeathReason::Rejected, DeathReason::Expired, DeathReason::Overflowed, DeathReason::DeliveryLimit];
+    let count = |reason: DeathReason, strategy: usize| -> u64 {
+        reports.iter().map(|report| report.deaths[reason as usize][strategy]).sum()
+    };
+    for reason in reasons {
+        let name = format!("rabbitmq_global_messages_dead_lettered_{}_total", reason.name());
+        page.family(&name, "counter", "Messages that died for this reason");
+        for (index, strategy) in ["disabled", "at_most_once", "at_least_once"].into_iter().enumerate() {
+            page.sample(&[("dead_letter_strategy", strategy)], count(reason, index));
+        }
+    }
+    page.family("leveret_messages_dead_lettered_total", "counter", "Messages that were sent to a dead-letter exchange");
+    reasons.into_iter().for_each(|it| page.sample(&[("reason", it.name())], count(it, 1) + count(it, 2)));
 }
 
 pub fn write_messages(stats: &MessageStats, reports: &[ReactorReport], page: &mut Page) {

@@ -1,5 +1,6 @@
 //! Prometheus's text format.
 
+use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 
 pub type Labels<'a> = &'a [(&'a str, &'a str)];
@@ -7,16 +8,34 @@ pub type Labels<'a> = &'a [(&'a str, &'a str)];
 #[derive(Default)]
 pub struct Page {
     pub text: String,
-    /// The family that samples are being added to.
+    /// The family that samples are being added to. It is empty while they are left out.
     family: String,
+    /// On the detailed page, the only families that are written.
+    only: Option<BTreeSet<String>>,
 }
 
 impl Page {
+    /// From now on only these families are written, and under the names that they have on the detailed page.
+    pub fn keep_only(&mut self, names: BTreeSet<String>) {
+        self.only = Some(names);
+    }
+
+    /// Whether the present family is left out.
+    pub fn is_muted(&self) -> bool {
+        self.family.is_empty()
+    }
+
     /// Starts a family. `kind` is `gauge`, `counter`, `histogram` or `summary`.
     pub fn family(&mut self, name: &str, kind: &str, help: &str) -> &mut Self {
-        name.clone_into(&mut self.family);
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        self.family = match &self.only {
+            Some(names) if !names.contains(name) => String::new(),
+            Some(_) if !name.starts_with("rabbitmq_cluster_") => name.replacen('_', "_detailed_", 1),
+            _ => name.into(),
+        };
+        if !self.is_muted() {
+            // Writing to a string cannot fail.
+            let _ = writeln!(self.text, "# HELP {0} {help}\n# TYPE {0} {kind}", self.family);
+        }
         self
     }
 
@@ -26,6 +45,9 @@ impl Page {
         labels: impl IntoIterator<Item = &'a (&'a str, &'a str)>,
         value: impl Display,
     ) {
+        if self.is_muted() {
+            return;
+        }
         self.text.extend([&self.family, suffix]);
         let mut separator = '{';
         for (name, value) in labels {

@@ -16,8 +16,8 @@ pub enum Question {
     Node { with_memory: bool },
     /// How many clients and messages it has.
     Load,
-    /// The counters that the history is made of, by vhost.
-    Counters,
+    /// Its own part of the history's last so many seconds.
+    History { seconds: u64 },
     /// What its members of these replicated queues know of their groups.
     Groups { ids: Vec<u64> },
     /// The node's own part of the answer to an HTTP request.
@@ -27,7 +27,7 @@ pub enum Question {
 impl Question {
     /// Whether the answer shows anything of a vhost. A node whose users and permissions may be stale asks for none such.
     pub fn needs_definitions(&self) -> bool {
-        matches!(self, Self::Counters | Self::Part(..))
+        matches!(self, Self::History { .. } | Self::Part(..))
     }
 }
 
@@ -41,6 +41,7 @@ pub enum Topic {
     Exchanges,
     Queues { ids: Vec<u64>, is_single: bool },
     Peek { id: u64 },
+    Holder { id: u64, number: u64 },
     Repair { repair: Repair, input: Map<String, Value> },
     StreamOffsets { id: u64 },
     DeleteStreamOffset { id: u64, name: ExactName },

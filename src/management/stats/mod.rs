@@ -1,7 +1,7 @@
 //! The numbers that the API and the metrics show.
 //!
 //! Reactors only count. Here the `sampler` compares readings of their counters, `rates` keeps the last few differences,
-//! and `history` keeps ten minutes of totals for charts. The other files give counters the names and units of the API.
+//! and `history` keeps a day of totals. The other files give counters the names and units of the API.
 
 pub mod churn;
 pub mod counts;

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::context::meters::BacklogTime;
 use crate::ids::ConnectionId;
-use crate::ids::{ExchangeKey, QueueKey, VhostKey};
+use crate::ids::{ConsumerKey, ExchangeKey, QueueKey, VhostKey};
 use crate::management::http::fields::CountAndRate;
 use crate::queue::Depth;
 use crate::time::Time;
@@ -27,6 +27,7 @@ pub enum Subject {
     Connection(ConnectionId),
     /// A channel goes by its serial, since its number can be used again.
     Channel(ConnectionId, u32),
+    Consumer(ConnectionId, u32, ConsumerKey),
 }
 
 /// What changed between two rounds of sampling. An object that did not change takes no room.
@@ -49,7 +50,7 @@ impl Interval {
     /// may leave out zeros at its end.
     pub fn add(&mut self, subject: Subject, before: &[u64], after: &[u64]) -> bool {
         let at = |counts: &[u64], index: usize| counts.get(index).copied().unwrap_or(0).cast_signed();
-        let change = |index| at(after, index) - at(before, index);
+        let change = |index| at(after, index).wrapping_sub(at(before, index));
         let Some(last) = (0..before.len().max(after.len())).rfind(|index| change(*index) != 0) else { return false };
         let changes = self.changes.entry(subject).or_default();
         changes.resize(changes.len().max(last + 1), 0);

@@ -48,9 +48,9 @@ pub struct Sampler {
     queues: HashMap<QueueKey, (VhostKey, QueueReading)>,
     /// The subjects of which every reactor counts its own part, by reactor.
     parts: HashMap<(Subject, u16), Counts>,
-    /// Connections and channels, each with the round that last saw it.
+    /// Connections, channels and consumers, each with the round that last saw it.
     clients: HashMap<Subject, (Counts, u64)>,
-    /// Whether a vhost has had traffic on the reactor that is being sampled. If none has, no exchange has.
+    /// Whether a vhost has had traffic in this round. If none has, no exchange has.
     has_traffic: bool,
     /// The version of the catalog when deleted objects were last looked for.
     catalog_version: u64,
@@ -72,7 +72,7 @@ impl Sampler {
             }
             // It was deleted while the sample was on its way.
             Sample::Vhost(..) | Sample::Exchange(..) => {}
-            Sample::Queue { key, stats, ready, unacked, delayed, backlog } => {
+            Sample::Queue { key, stats, ready, unacked, delayed, backlog, .. } => {
                 // The queue that holds a delayed exchange's messages is not shown, and adds nothing to its vhost.
                 if let Some(record) = catalog.queues.get(key).filter(|record| record.delayed_exchange.is_none()) {
                     let counts = counts::counts([ready + unacked + delayed, ready, unacked], &stats);
@@ -83,6 +83,10 @@ impl Sampler {
             Sample::Channel(id, stats) => {
                 let counts = counts::counts(Default::default(), &stats);
                 self.record_client(Subject::Channel(id.connection(), id.serial), &counts);
+            }
+            Sample::Consumer(channel, key, it) => {
+                let subject = Subject::Consumer(channel.connection(), channel.serial, key);
+                self.record_client(subject, &[it.delivered, it.acknowledged, it.held_micros]);
             }
         }
     }
@@ -109,7 +113,7 @@ impl Sampler {
         self.interval.add(Subject::Queue(key), counts_before, &after.counts);
         self.interval.add(Subject::Vhost(vhost), depths(&before.counts), depths(&after.counts));
         if before.backlog != after.backlog {
-            self.interval.backlogs.insert(key, [before.backlog, after.backlog]);
+            self.interval.backlogs.entry(key).or_insert([before.backlog; 2])[1] = after.backlog;
         }
         if !after.counts.is_empty() || after.backlog != BacklogTime::default() {
             self.queues.insert(key, (vhost, after));
@@ -147,11 +151,11 @@ impl Sampler {
         self.round.is_multiple_of(FULL_ROUND_EVERY)
     }
 
-    /// Starts a round. A connection is to be sampled in it if it has been active since the time that this returns.
+    /// Starts a round, to which all that has been recorded since the last belongs. A connection is to be sampled in it if it has been active since the time that this returns.
     pub fn begin_round(&mut self, now: Time) -> Time {
         // Looking back over two intervals finds a connection that the last round missed while it was moving.
         let active_since = if self.is_full_round() { Time(0) } else { self.interval.start };
-        self.interval = Interval::new(self.interval.end, now);
+        (self.interval.start, self.interval.end) = (self.interval.end, now);
         active_since
     }
 

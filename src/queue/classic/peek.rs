@@ -6,8 +6,10 @@ use crate::catalog::QueueType;
 use crate::ids::QueueConsumerKey;
 use crate::message::{Entry, Message, Page};
 use crate::queue::command::{DeliveryNumber, Recipient};
+use crate::queue::lag::Lag;
 use crate::queue::piece::{PIECE_ENTRIES, Piece};
 use crate::queue::survey::{self, Entries, MessageState, Pages, Position};
+use crate::time::Time;
 
 /// The consumer at an index if there is one, some of its deliveries, and the index and the number that come after them.
 type Deliveries<'a> = (Option<QueueConsumerKey>, Vec<(DeliveryNumber, &'a Entry)>, (usize, u64));
@@ -73,6 +75,20 @@ impl ClassicQueue {
         // Messages on disk may be ahead of the first in memory.
         let is_head = |entry: &&Entry| self.ready.count_in_pages() == 0 || self.ready.oldest() == Some(entry.enqueued);
         self.ready.entries_from(Place::FIRST).next().filter(is_head).and_then(|entry| entry.message.clone())
+    }
+
+    pub(in crate::queue) fn lag(&self, from: usize) -> Lag {
+        let end = if self.unacked.count == 0 { 0 } else { self.consumers.all.index_limit() };
+        let held_since = |index| Some(self.consumers.all.at(index)?.1.unacked.front()?.1.delivered_at);
+        let lag = Lag::of_consumers(from..end, |index| [None, held_since(index)]);
+        Lag { waiting_since: self.ready.oldest().unwrap_or(Time::NEVER), ..lag }
+    }
+
+    /// Who has the unacknowledged message at a position, and since when.
+    pub fn delivery_at(&self, Position(index, number): Position) -> Option<(Option<Recipient>, Time)> {
+        let (_, consumer) = self.consumers.all.at(index as usize)?;
+        let (_, unacked) = consumer.unacked.iter_from(number).next().filter(|(found, _)| *found == number)?;
+        Some((consumer.recipient, unacked.delivered_at))
     }
 
     /// The first consumer that gets messages. With a single active consumer, that is the one.

@@ -12,6 +12,7 @@ use crate::ids::QueueConsumerKey;
 use crate::message::{RUN_MAX, Run, StreamAnswer, StreamFilter, StreamQuery};
 use crate::queue::command::{CREDIT, ConsumerEvent, ConsumerOptions, Delivery, DeliveryNumber, Recipient};
 use crate::queue::effects::{PrefetchSlot, QueueEffects};
+use crate::queue::lag::Lag;
 use crate::time::Time;
 
 /// How many messages a consumer may pass over in one turn.
@@ -200,6 +201,22 @@ impl StreamQueue {
 
     fn tail_start(&self) -> u64 {
         self.offsets.end - self.tail.messages.len() as u64
+    }
+
+    /// A consumer whose next message is only in the store counts by what it has not settled.
+    pub(in crate::queue) fn lag(&self, from: usize) -> Lag {
+        let waiting_since = |consumer: &Consumer| {
+            let subscription = consumer.subscription.as_ref().filter(|it| it.waits != Waits::Messages)?;
+            let in_tail = || {
+                let next = consumer.place.next.max(subscription.read_end);
+                self.tail.messages.get(next.checked_sub(self.tail_start())? as usize)
+            };
+            Some(subscription.ahead.messages.front().or_else(in_tail)?.arrived)
+        };
+        Lag::of_consumers(from..self.consumers.all.index_limit(), |index| match self.consumers.all.at(index) {
+            Some((_, it)) => [waiting_since(it), it.place.unsettled.front().map(|(_, oldest)| oldest.delivered_at)],
+            None => [None; 2],
+        })
     }
 
     /// Gives the next consumer its turn, and returns what that cost in steps.

@@ -43,7 +43,7 @@ impl<'a, const MAY_LEAD: bool> Effects<'a, MAY_LEAD> {
     fn count_deliveries(&mut self, stat: Stat, count: u64, redelivered: bool, waited: Duration) {
         self.info.stats.add(stat, count);
         self.info.stats.add(Stat::Redelivered, if redelivered { count } else { 0 });
-        self.info.waits.record(waited, count, &mut self.shard.meters.histograms);
+        self.info.waits.record(waited, count);
     }
 
     fn decide_for_stream(&mut self, decision: &Decision<'_>) {
@@ -155,7 +155,7 @@ impl<const MAY_LEAD: bool> QueueEffects for Effects<'_, MAY_LEAD> {
     #[inline]
     fn count_ack(&mut self, held: Duration) {
         self.info.stats.add(Stat::Acknowledged, 1);
-        self.info.acks.record(held, 1, &mut self.shard.meters.histograms);
+        self.info.acks.record(held, 1);
     }
 
     fn may_republish(&mut self) -> bool {

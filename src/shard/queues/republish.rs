@@ -156,6 +156,10 @@ impl Republisher {
     ) -> RepublishStatus {
         let (message, exchange) = self.rewrite(&letter, source, shard).unzip();
         let must_arrive = source.dead_letter_target.as_ref().is_some_and(|target| target.at_least_once);
+        if let (Cause::Died(reason), false) = (letter.cause, letter.is_retry) {
+            let strategy = usize::from(source.dead_letter_target.is_some()) + usize::from(must_arrive);
+            shard.meters.deaths[reason as usize][strategy] += 1;
+        }
         let from = Source { key: source.key, leadership: source.leadership() };
         let departure = Departure { source: from, letter, message, must_arrive, behind, bytes_max };
         self.targets.clear();

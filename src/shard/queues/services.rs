@@ -55,7 +55,7 @@ pub struct QueueServices {
     pub timers: Timers<QueueKey>,
     /// The queues that had more work than their last slice.
     pub scheduled: VecDeque<QueueKey>,
-    /// The queues that have borrowed histograms, each with when it is next asked whether it still needs them.
+    /// The queues that keep histograms of their times, each with when it is next asked whether it still needs them.
     pub histogram_reviews: VecDeque<(Time, QueueKey)>,
     /// Of the channels that have one, and that consume a queue here.
     pub global_prefetches: HashMap<ChannelId, Arc<GlobalPrefetch>>,

@@ -1,11 +1,12 @@
 //! Reports on connections, their channels and their consumers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Cursor, SLICE, Slice};
 use crate::amqp::{Name, OwnedTable};
 use crate::catalog::Owner;
-use crate::client::Channel;
+use crate::client::{Channel, ConsumerCounts};
 use crate::context::ShardContext;
 use crate::context::meters::MessageStats;
 use crate::ids::{ChannelId, ConnectionId, ConsumerKey, QueueAddress};
@@ -13,6 +14,9 @@ use crate::protocol::SocketInfo;
 use crate::protocol::amqp091::{Connection, ConnectionInfo};
 use crate::shard::Shard;
 use crate::time::Time;
+
+/// How many of a channel's deliveries are looked at for each consumer's oldest.
+const OLDEST_SEARCHED: usize = 8;
 
 pub struct ConnectionReport {
     pub id: ConnectionId,
@@ -65,6 +69,10 @@ pub struct ConsumerReport {
     pub exclusive: bool,
     pub prefetch: u16,
     pub arguments: OwnedTable,
+    pub counts: ConsumerCounts,
+    pub unacked: usize,
+    /// It may be absent although there is one, if the channel has older ones of others. See [`unacked_ages`](super::unacked_ages).
+    pub oldest_unacked_age: Option<Duration>,
 }
 
 /// What to list.
@@ -82,7 +90,7 @@ pub enum Listed {
 }
 
 /// Only an open connection has a report.
-fn report_connection(connection: &Connection, shard: &ShardContext) -> Option<Arc<ConnectionReport>> {
+pub(super) fn report_connection(connection: &Connection, shard: &ShardContext) -> Option<Arc<ConnectionReport>> {
     let (client, state) = connection.open_client()?;
     let ConnectionInfo { socket, name, connected_at, properties, login, channel_max, heartbeat, .. } =
         connection.info.clone();
@@ -128,9 +136,15 @@ fn report_channel(channel: &Channel, connection: &Arc<ConnectionReport>) -> Chan
     }
 }
 
-fn report_consumer(channel: &Channel, index: usize, connection: &Arc<ConnectionReport>) -> Option<ConsumerReport> {
+fn report_consumer(
+    channel: &Channel,
+    index: usize,
+    connection: &Arc<ConnectionReport>,
+    now: Time,
+) -> Option<ConsumerReport> {
     let (key, consumer) = channel.consumers().all.at(index)?;
     let subscription = consumer.subscription.as_ref()?;
+    let mut oldest = channel.consumers().unacked.iter_from(0).take(OLDEST_SEARCHED);
     Some(ConsumerReport {
         channel: channel.id(),
         key,
@@ -142,6 +156,9 @@ fn report_consumer(channel: &Channel, index: usize, connection: &Arc<ConnectionR
         exclusive: subscription.exclusive,
         prefetch: subscription.prefetch,
         arguments: subscription.arguments.clone(),
+        counts: consumer.counts,
+        unacked: consumer.unsettled,
+        oldest_unacked_age: oldest.find(|(_, it)| it.consumer == key).map(|(_, it)| now - it.delivered_at),
     })
 }
 
@@ -154,7 +171,9 @@ pub fn connections(shard: &Shard, detail: Detail, mut at: Cursor) -> Slice<Liste
             Some((connection, report)) => {
                 while let Some(channel) = connection.channels_from(at.channel).next() {
                     items.extend(match detail {
-                        Detail::Consumers => report_consumer(channel, at.consumer, &report).map(Listed::Consumer),
+                        Detail::Consumers => {
+                            report_consumer(channel, at.consumer, &report, shard.context.now).map(Listed::Consumer)
+                        }
                         _ => Some(Listed::Channel(report_channel(channel, &report))),
                     });
                     let number = usize::from(channel.id().number);

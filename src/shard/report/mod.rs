@@ -6,6 +6,7 @@
 mod accounts;
 mod connections;
 mod groups;
+mod holders;
 mod memory;
 mod queues;
 mod samples;
@@ -18,20 +19,30 @@ use hdrhistogram::Histogram;
 pub use self::accounts::{Account, Accounts, MemoryReport};
 pub use self::connections::{ChannelReport, ConnectionReport, ConsumerReport, Detail, Listed, connections};
 pub use self::groups::groups;
+pub use self::holders::{Holder, HolderReport, behind_proxy, describe_holder, holder, unacked_ages};
 pub use self::memory::{MemoryCursor, memory};
 pub use self::queues::{
-    QueueReport, active_consumer, consumer_in_proxy, delete_stream_offset, peek_stream, queues, remote_active_consumer,
-    stream, wants_messages,
+    QueueReport, active_consumer, consumer_in_proxy, delete_stream_offset, lag, peek_stream, queues,
+    remote_active_consumer, stream, wants_messages,
 };
-pub use self::samples::{SAMPLES_MAX, Sample, sample_connections, sample_exchanges, sample_queues, sample_vhosts};
+pub use self::samples::{
+    ReactorReading, SAMPLES_MAX, Sample, collect_times, read_reactor, sample_connections, sample_exchanges,
+    sample_queues, sample_vhosts,
+};
 pub use self::totals::{Totals, held_messages, total_connections, total_messages, total_queues};
 use super::Shard;
 use super::connections::ConnectionCursor;
-use crate::context::meters::{Churn, Dropped, LongTurn, MessageStats, SIZE_BOUNDS};
+use crate::context::meters::{Churn, Deaths, Dropped, Logins, LongTurn, MessageStats, SIZE_BOUNDS};
+use crate::context::times::{STAGES, TimeCounts};
 use crate::ids::ExchangeKey;
 
 /// How many objects one slice looks at.
 const SLICE: usize = 128;
+
+/// What it costs to go through the buckets of a queue's times and through its consumers, in objects looked at.
+fn queue_cost(buckets: usize, consumers: usize) -> usize {
+    buckets / 16 + consumers / 8
+}
 
 /// A part of a list, and where the next part starts.
 pub struct Slice<T, C> {
@@ -64,6 +75,8 @@ pub struct ReactorReport {
     pub connections: usize,
     pub queues: usize,
     pub churn: Churn,
+    pub deaths: Deaths,
+    pub logins: Logins,
     pub deleted_vhosts: MessageStats,
     pub sizes: [u64; SIZE_BOUNDS.len() + 1],
     pub size_sum: u64,
@@ -82,6 +95,8 @@ pub fn reactor(shard: &Shard) -> ReactorReport {
         connections: shard.connections.len(),
         queues: shard.queues.actors().len(),
         churn: meters.churn,
+        deaths: meters.deaths,
+        logins: meters.logins,
         deleted_vhosts: meters.deleted_vhosts,
         sizes: meters.sizes,
         size_sum: meters.size_sum,
@@ -96,6 +111,11 @@ pub fn reactor(shard: &Shard) -> ReactorReport {
 
 pub fn drops(shard: &Shard) -> Vec<Dropped> {
     shard.context.meters.drops.iter().cloned().collect()
+}
+
+/// The times of all messages since the start, as far as they have been [collected](collect_times).
+pub fn message_times(shard: &Shard) -> [TimeCounts; STAGES] {
+    shard.context.meters.times.totals()
 }
 
 /// How many messages this reactor has put into and out of some exchanges, each with its position in `keys`.

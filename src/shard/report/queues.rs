@@ -1,26 +1,25 @@
 //! Reports on queues: their counts, times and active consumers.
 
-use hdrhistogram::Histogram;
-
-use super::{SLICE, Slice};
+use super::{SLICE, Slice, queue_cost};
 use crate::context::meters::MessageStats;
+use crate::context::times::Recorded;
 use crate::ids::{NodeNumber, QueueKey};
 use crate::message::{Message, StreamMessage};
-use crate::queue::{ClassicQueue, Depth, NameDeletion, Recipient, StreamFigures};
+use crate::queue::{ClassicQueue, Depth, Lag, NameDeletion, Recipient, StreamFigures};
 use crate::shard::Shard;
 use crate::shard::calls::Callback;
 use crate::store::groups::Sender;
-
-/// What copying a histogram costs, in objects looked at.
-const HISTOGRAM_COST: usize = 4;
+use crate::time::Time;
 
 pub struct QueueReport {
+    pub time: Time,
     pub depth: Depth,
     pub stats: MessageStats,
     /// How many message ids it keeps for de-duplication.
     pub ids: u64,
-    pub waits: Option<Histogram<u64>>,
-    pub acks: Option<Histogram<u64>>,
+    pub waits: Recorded,
+    pub acks: Recorded,
+    pub lag: Lag,
     /// The next ready message, if it is in memory.
     pub head: Option<Message>,
     pub stream: Option<StreamFigures>,
@@ -35,17 +34,26 @@ pub fn queues(shard: &Shard, queues: &[(usize, QueueKey)], from: usize) -> Slice
         }
         spent += 1;
         if let Some(actor) = shard.queues.actors().get(*key) {
-            let (waits, acks) = (actor.info.waits.snapshot(), actor.info.acks.snapshot());
-            spent += waits.iter().chain(&acks).count() * HISTOGRAM_COST;
+            let (now, lag) = (shard.context.now, actor.queue.lag(0));
+            let (waits, acks) = (actor.info.waits.snapshot(now), actor.info.acks.snapshot(now));
+            spent += queue_cost(actor.info.waits.buckets() + actor.info.acks.buckets(), lag.cost);
             let (depth, head) =
                 (actor.queue.depth(shard.context.now), actor.queue.visible().and_then(ClassicQueue::head));
             let (ids, _) = actor.info.id_totals();
             let stream = actor.queue.stream().map(|stream| stream.figures());
             spent += stream.as_ref().map_or(0, |figures| figures.names.len());
-            items.push((*number, QueueReport { depth, stats: actor.info.stats, ids, waits, acks, head, stream }));
+            items.push((
+                *number,
+                QueueReport { time: now, depth, stats: actor.info.stats, ids, waits, acks, lag, head, stream },
+            ));
         }
     }
     Slice { items, next: None }
+}
+
+/// The rest of a [`Lag`] that does not cover all consumers yet.
+pub fn lag(shard: &Shard, queue: QueueKey, from: usize) -> Lag {
+    shard.queues.actors().get(queue).map_or(Lag::NONE, |actor| actor.queue.lag(from))
 }
 
 fn visible(shard: &Shard, queue: QueueKey) -> Option<&ClassicQueue> {

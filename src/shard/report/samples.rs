@@ -3,12 +3,17 @@
 //!
 //! Each function adds one slice to `out`, which starts empty, and returns where the next slice starts.
 
+use std::mem;
 use std::time::Duration;
 
-use super::{Cursor, SLICE};
-use crate::context::meters::{BacklogTime, Churn, MessageStats};
-use crate::ids::{ChannelId, ConnectionId, ExchangeKey, QueueKey, VhostKey};
-use crate::queue::Depth;
+use hdrhistogram::Histogram;
+
+use super::{Cursor, SLICE, queue_cost};
+use crate::client::ConsumerCounts;
+use crate::context::meters::{BacklogTime, Churn, MessageStats, histogram};
+use crate::context::times::{TimesByVhost, times_by_vhost};
+use crate::ids::{ChannelId, ConnectionId, ConsumerKey, ExchangeKey, QueueKey, VhostKey};
+use crate::queue::{Depth, Lag};
 use crate::shard::Shard;
 use crate::time::Time;
 
@@ -34,10 +39,12 @@ pub enum Sample {
         unacked: u64,
         delayed: u64,
         backlog: BacklogTime,
+        lag: Lag,
     },
     /// The bytes received and sent.
     Connection(ConnectionId, [u64; 2]),
     Channel(ChannelId, MessageStats),
+    Consumer(ChannelId, ConsumerKey, ConsumerCounts),
 }
 
 /// Samples one slice of a list with `len` places.
@@ -49,6 +56,31 @@ fn sample_slice(from: usize, len: usize, out: &mut Vec<Sample>, at: impl Fn(usiz
         out.extend(at(index));
     }
     None
+}
+
+/// What the history takes from a reactor each second, beside its samples. The same one is used again and again.
+pub struct ReactorReading {
+    pub busy: Duration,
+    /// Copies of the turns, the times from socket to socket, and the syncs.
+    pub histograms: [Histogram<u64>; 3],
+    /// Those since the last reading. The caller must empty it.
+    pub message_times: TimesByVhost,
+}
+
+impl Default for ReactorReading {
+    fn default() -> Self {
+        Self { busy: Duration::ZERO, histograms: [2; 3].map(histogram), message_times: times_by_vhost() }
+    }
+}
+
+/// The times of messages are those that the queues have handed in, so the queues are to be sampled first.
+pub fn read_reactor(shard: &mut Shard, reading: &mut ReactorReading) {
+    let meters = &mut shard.context.meters;
+    reading.busy = meters.busy;
+    for (copy, own) in reading.histograms.iter_mut().zip([&meters.turns, &meters.socket_to_socket, &meters.syncs]) {
+        copy.set_to(own).expect("they have the same bounds");
+    }
+    mem::swap(&mut reading.message_times, &mut meters.times.latest);
 }
 
 /// The reactor's own counters, and those of the vhosts that have ever had traffic here.
@@ -76,32 +108,46 @@ pub fn sample_exchanges(shard: &Shard, from: usize, out: &mut Vec<Sample>) -> Op
 
 /// The queues that have done anything since they were last sampled.
 pub fn sample_queues(shard: &mut Shard, mut from: usize, out: &mut Vec<Sample>) -> Option<usize> {
-    for _ in 0..SAMPLES_MAX {
-        let index = shard.context.meters.changed_queues.take_next(from)?;
-        from = index + 1;
-        let key = shard.queues.actors().at(index).map(|(key, _)| key);
-        if let Some(actor) = key.and_then(|key| shard.queues.get_mut(key)) {
-            actor.has_changed = false;
-            let Depth { ready, unacked, delayed, .. } = actor.queue.depth(shard.context.now);
-            let (key, stats, backlog) = (actor.info.key, actor.info.stats, actor.backlog);
-            out.push(Sample::Queue {
-                key,
-                stats,
-                ready: ready.count,
-                unacked: unacked.count,
-                delayed: delayed.count,
-                backlog,
-            });
-        }
+    let mut spent = 0;
+    while spent < SAMPLES_MAX {
+        let index = shard.context.meters.changed_queues.next(from)?;
+        shard.context.meters.changed_queues.remove(index);
+        (from, spent) = (index + 1, spent + 1);
+        let Some((key, _)) = shard.context.catalog.queues.at(index) else { continue };
+        let (depth, stats, backlog, lag) = match shard.queues.get_mut(key) {
+            Some(actor) => {
+                actor.has_changed = false;
+                spent += queue_cost(actor.collect_times(&mut shard.context), 0);
+                (actor.queue.depth(shard.context.now), actor.info.stats, actor.backlog, actor.queue.lag(0))
+            }
+            // This node no longer leads it.
+            None => (Depth::default(), MessageStats::default(), BacklogTime::default(), Lag::NONE),
+        };
+        spent += queue_cost(0, lag.cost);
+        let (ready, unacked, delayed) = (depth.ready.count, depth.unacked.count, depth.delayed.count);
+        out.push(Sample::Queue { key, stats, ready, unacked, delayed, backlog, lag });
     }
     Some(from)
 }
 
-/// The open connections that have read or written anything since a time, and their channels.
+/// Has a slice of the queues hand in their times ahead of their next sample, so that a scrape is current.
+pub fn collect_times(shard: &mut Shard, mut from: usize) -> Option<usize> {
+    let mut spent = 0;
+    while spent < SLICE {
+        let index = shard.context.meters.changed_queues.next(from)?;
+        let key = shard.queues.actors().at(index).map(|(key, _)| key);
+        let actor = key.and_then(|key| shard.queues.get_mut(key));
+        spent += 1 + queue_cost(actor.map_or(0, |actor| actor.collect_times(&mut shard.context)), 0);
+        from = index + 1;
+    }
+    Some(from)
+}
+
+/// The open connections that have read or written anything since a time, with their channels and consumers.
 pub fn sample_connections(shard: &Shard, since: Time, mut at: Cursor, out: &mut Vec<Sample>) -> Option<Cursor> {
     for _ in 0..STRIDE {
-        // One step adds a connection and a channel at most.
-        if out.len() + 2 > SAMPLES_MAX {
+        // One step adds a connection, a channel and a consumer at most.
+        if out.len() + 3 > SAMPLES_MAX {
             break;
         }
         let (connection, next) = shard.connections.step(at.connection)?;
@@ -109,13 +155,19 @@ pub fn sample_connections(shard: &Shard, since: Time, mut at: Cursor, out: &mut 
             at = next.into();
             continue;
         };
-        if at.channel == 0 {
+        if (at.channel, at.consumer) == (0, 0) {
             out.push(Sample::Connection(connection.id(), connection.bytes_transferred()));
         }
         match connection.channels_from(at.channel).next() {
             Some(channel) => {
-                out.push(Sample::Channel(channel.id(), channel.stats));
-                at.channel = usize::from(channel.id().number) + 1;
+                let (id, consumers) = (channel.id(), &channel.consumers().all);
+                let consumer = consumers.at(at.consumer).filter(|(_, it)| it.counts.delivered > 0);
+                out.extend(consumer.map(|(key, it)| Sample::Consumer(id, key, it.counts)));
+                (at.channel, at.consumer) = (id.number.into(), at.consumer + 1);
+                if at.consumer >= consumers.index_limit() {
+                    out.push(Sample::Channel(id, channel.stats));
+                    (at.channel, at.consumer) = (at.channel + 1, 0);
+                }
             }
             None => at = next.into(),
         }

@@ -20,6 +20,7 @@ use crate::amqp;
 use crate::catalog::{Catalog, Definition, Queue};
 use crate::client::topology::{DeclaredQueue, QueueRequest, Topology, check_not_reserved};
 use crate::context::events::{Asker, Event};
+use crate::context::times::window_at;
 use crate::ids::QueueAddress;
 use crate::management::auth::role::Role;
 use crate::management::definitions::{read, write};
@@ -32,9 +33,10 @@ use crate::management::stats::counts::MessageCounts;
 use crate::management::stats::latency;
 use crate::management::stats::latency::Summary;
 use crate::management::stats::rates::Subject;
-use crate::queue::Depth;
 use crate::queue::{Answer, Request};
+use crate::queue::{Depth, Lag};
 use crate::shard::report::{ConnectionReport, Detail, Listed};
+use crate::time::Time;
 
 struct Row {
     address: QueueAddress,
@@ -61,6 +63,8 @@ struct QueueStats {
     capacity: f64,
     wait: Option<Summary>,
     ack: Option<Summary>,
+    lag: Lag,
+    measured_at: Time,
     head_timestamp: Option<u64>,
     stream: Option<StreamStats>,
 }
@@ -88,7 +92,11 @@ impl QueueStats {
             out.put("stored_offsets", names).put("max_lag", max_lag);
         }
         out.nest("latency", |out| {
-            out.put("wait", &self.wait).put("ack", &self.ack).put("oldest_age", depth.oldest_age.map(latency::micros));
+            let now = self.measured_at;
+            out.put("wait", &self.wait).put("ack", &self.ack).put("window", latency::micros(window_at(now)).round());
+            out.put("oldest_age", depth.oldest_age.map(latency::micros));
+            out.put("oldest_unacked_age", self.lag.oldest_unacked_age(now).map(latency::micros));
+            out.put("behind", latency::micros(self.lag.behind(now)));
         });
     }
 }
@@ -169,7 +177,7 @@ pub async fn own_part(request: &ApiRequest, ids: &[u64], is_single: bool) -> Res
     let mut rows: Vec<_> = ids.iter().map(|id| request.node.own_queue(*id).map(Row::new)).collect();
     let mut own: Vec<_> = rows.iter_mut().flatten().collect();
     measure_own(request, &mut own, is_single).await?;
-    let (node, catalog) = (&request.node, request.node.catalog());
+    let node = &request.node;
     // Only the node that asks has these fields of a replicated queue, and so knows the order.
     let is_of_group = |field: &str| {
         matches!(field, "node" | "state" | "leader" | "members" | "online") || field.starts_with("replication")
@@ -177,18 +185,21 @@ pub async fn own_part(request: &ApiRequest, ids: &[u64], is_single: bool) -> Res
     let marks = if is_single || request.sort_field().is_some_and(is_of_group) {
         vec![true; own.len()]
     } else {
-        may_be_on_page(request, &own, |row| [&row.definition.name], |row, out| row.write(node, &catalog, out))?
+        may_be_on_page(request, &own, |row| [&row.definition.name], |row, out| row.write(node, &node.catalog(), out))?
     };
     let mut extents = marks.into_iter().map(Extent::in_list);
-    let figures = |row: &Option<Row>| match row {
-        Some(row) => extents.next().expect("each row has one").write(request, |out| row.write_figures(out)),
-        None => Extent::Whole.write(request, |_| {}),
-    };
-    rows.iter().map(figures).collect()
+    let (mut slices, mut figures) = (node.reactors.priority.slices(), Vec::with_capacity(rows.len()));
+    for row in &rows {
+        figures.push(match row {
+            Some(row) => extents.next().expect("each row has one").write(request, |out| row.write_figures(out))?,
+            None => Extent::Whole.write(request, |_| {})?,
+        });
+        slices.step().await;
+    }
+    Ok(figures)
 }
 
 async fn measure_own(request: &ApiRequest, rows: &mut [&mut Row], is_single: bool) -> Result<()> {
-    let summarise = if is_single { latency::distribution } else { latency::summary };
     let (node, addresses) = (&request.node, rows.iter().map(|row| row.address).collect::<Vec<_>>());
     let measuring = node.reactors.queues(&addresses, |position, report| {
         let (key, depth, rates) = (addresses[position].key, report.depth, node.rates());
@@ -197,8 +208,10 @@ async fn measure_own(request: &ApiRequest, rows: &mut [&mut Row], is_single: boo
             ids: report.ids,
             capacity: rates.consumer_capacity(key, &depth),
             counts: MessageCounts::new(&rates, Subject::Queue(key), &depth, &report.stats),
-            wait: report.waits.as_ref().and_then(summarise),
-            ack: report.acks.as_ref().and_then(summarise),
+            wait: Summary::of_counts(&report.waits.recent, is_single),
+            ack: Summary::of_counts(&report.acks.recent, is_single),
+            lag: report.lag,
+            measured_at: report.time,
             head_timestamp: report.head.and_then(|head| head.envelope().decode().timestamp),
             stream: report.stream.map(|it| StreamStats {
                 offsets: it.first_offset..it.next_offset,
@@ -254,8 +267,7 @@ pub async fn list(request: ApiRequest) -> Reply {
     };
     listing.arrange_if_by_name(|row, out| write::queue(&row.definition, out))?;
     measure(&request, &mut listing.rows, false).await?;
-    let catalog = request.node.catalog();
-    listing.reply(|row, out| row.write(&request.node, &catalog, out))
+    listing.reply_in_slices(|row, out| row.write(&request.node, &request.node.catalog(), out)).await
 }
 
 pub async fn show(request: ApiRequest) -> Reply {

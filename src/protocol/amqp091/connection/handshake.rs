@@ -111,7 +111,9 @@ impl Connection {
         };
         let claimed = if let Some(Credentials::Password { user, .. }) = credentials { user } else { &[] };
         let credentials = credentials.ok_or_else(|| "the credentials are malformed".to_owned());
-        match credentials.and_then(|it| login::authenticate(&cx.shard.catalog, it, self.info.socket.remote.ip())) {
+        let user = credentials.and_then(|it| login::authenticate(&cx.shard.catalog, it, self.info.socket.remote.ip()));
+        cx.shard.meters.logins.count(user.is_ok());
+        match user {
             Ok(user) => {
                 self.announce_login("user.authentication.success", &user, mechanism, cx);
                 (self.info.login, self.phase) = (Some((user, mechanism)), Phase::Tuning);

@@ -179,6 +179,10 @@ impl Proxy {
         self.consumers.iter().find(|(_, it)| it.recipient == Some(recipient)).map(|(key, _)| consumer_number(key))
     }
 
+    pub fn recipient_of(&self, number: ConsumerNumber) -> Option<Recipient> {
+        self.consumers.get(consumer_key(number)?)?.recipient
+    }
+
     /// The channel whose next fence must follow this command to the home.
     #[inline]
     pub fn channel_to_fence(&self, command: &ProxyCommand) -> Option<ChannelId> {

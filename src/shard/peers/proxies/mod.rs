@@ -209,6 +209,10 @@ impl Proxies {
         self.actors.get(*self.by_target.get(&Target::Queue(queue))?)?.proxy().number_of(recipient)
     }
 
+    pub fn recipient_of(&self, queue: QueueKey, number: ConsumerNumber) -> Option<Recipient> {
+        self.actors.get(*self.by_target.get(&Target::Queue(queue))?)?.proxy().recipient_of(number)
+    }
+
     pub fn links(&self) -> impl Iterator<Item = LinkKey> {
         self.services.links.keys().copied()
     }

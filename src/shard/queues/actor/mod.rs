@@ -7,9 +7,9 @@
 
 mod leading;
 mod stream;
+mod times;
 
 use std::mem;
-use std::time::Duration;
 
 use super::copy::FirstCopy;
 use super::effects::Effects;
@@ -35,8 +35,6 @@ const SLICE_COST: usize = 2;
 const SLICE_WHILE_SCHEDULED: usize = 4;
 /// The budget is looked at after this many steps of the queue's, since their effects cost too.
 const STEPS_AT_ONCE: usize = 16;
-/// A queue without traffic for this long gives its histograms back.
-const HISTOGRAMS_KEPT_FOR: Duration = Duration::from_secs(60);
 
 /// How a queue stands in the budget's list of those that hold memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -371,22 +369,6 @@ impl QueueActor {
         cx.services.memory.plan_shrink(cx.shard.now);
     }
 
-    /// Keeps its histograms for another while if it has had traffic, and otherwise gives them back.
-    pub(super) fn review_histograms(&mut self, cx: &mut Context<'_>) {
-        let stats = [Stat::Delivered, Stat::DeliveredNoAck, Stat::Got, Stat::GotNoAck, Stat::Acknowledged];
-        let recorded = Some(stats.map(|stat| self.info.stats[stat]).iter().sum());
-        if mem::replace(&mut self.recorded_at_review, recorded) == recorded {
-            return self.return_histograms(cx);
-        }
-        cx.services.histogram_reviews.push_back((cx.shard.now + HISTOGRAMS_KEPT_FOR, self.info.key));
-    }
-
-    fn return_histograms(&mut self, cx: &mut Context<'_>) {
-        self.recorded_at_review = None;
-        self.info.waits.reset(&mut cx.shard.meters.histograms);
-        self.info.acks.reset(&mut cx.shard.meters.histograms);
-    }
-
     /// The queue has left the catalog. It may still send dead letters, until [`QueueActor::release`].
     pub(super) fn on_deleted(&mut self, cx: &mut Context<'_>) {
         if let Some((reply_to, _)) = self.info.recorder.as_mut().and_then(|recorder| recorder.take_deletion_reply()) {
@@ -399,6 +381,9 @@ impl QueueActor {
     /// Ends the queue's part in the reactor, and tells no client.
     pub(super) fn retire(&mut self, cx: &mut Context<'_>) {
         self.info.is_deleted = true;
+        self.collect_times(cx.shard);
+        // The sampler must hear that the queue no longer runs here.
+        self.note_change(cx);
         self.copy.take().into_iter().for_each(|copy| copy.end(&mut self.info, cx));
         if let Some(recorder) = &mut self.info.recorder {
             recorder.end(&mut cx.services.recorders, &mut cx.shard.outboxes);
@@ -432,7 +417,6 @@ impl QueueActor {
         if self.role != Role::Unreplicated {
             cx.services.disk_reads.forget(self.info.id, self.info.key);
         }
-        self.return_histograms(cx);
     }
 
     /// Returns whether there is more to free.

@@ -1,0 +1,57 @@
+//! Lets scrapes and health checks go ahead of long listings, with which they share the control thread.
+//!
+//! Long work is done in slices. Between two, the thread turns to whatever has arrived, and work that is not urgent
+//! waits while some that is urgent is under way.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+/// How long work goes on before it lets other work in.
+const SLICE: Duration = Duration::from_micros(500);
+/// Work that is not urgent gets a slice at least this often, so that a stream of scrapes cannot stop it.
+const WAIT_MAX: Duration = Duration::from_millis(10);
+
+tokio::task_local! {
+    /// It is set while a task does urgent work.
+    static URGENT: ();
+}
+
+/// Each piece of urgent work holds a receiver.
+#[derive(Default)]
+pub struct Priority(watch::Sender<()>);
+
+impl Priority {
+    pub async fn urgently<T>(&self, work: impl Future<Output = T>) -> T {
+        let _under_way = self.0.subscribe();
+        URGENT.scope((), work).await
+    }
+
+    /// Waits for the urgent work of others, unless the caller's own is urgent.
+    pub async fn give_way(&self) {
+        if !self.0.is_closed() && URGENT.try_with(|()| ()).is_err() {
+            let _ = tokio::time::timeout(WAIT_MAX, self.0.closed()).await;
+        }
+    }
+
+    pub fn slices(&self) -> Slices<'_> {
+        Slices { priority: self, began: Instant::now() }
+    }
+}
+
+/// Cuts a long loop into slices.
+pub struct Slices<'a> {
+    priority: &'a Priority,
+    began: Instant,
+}
+
+impl Slices<'_> {
+    /// To be called for each step of the loop.
+    pub async fn step(&mut self) {
+        if self.began.elapsed() >= SLICE {
+            tokio::task::yield_now().await;
+            self.priority.give_way().await;
+            self.began = Instant::now();
+        }
+    }
+}
