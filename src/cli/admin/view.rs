@@ -8,6 +8,7 @@ use ureq::http::Method;
 
 use super::api::{encode, path};
 use super::arguments::{Explain, List, Status};
+use super::history;
 use super::output::{self, cell, field, items, print_table, rows};
 use crate::cli::print;
 use crate::server::Error;
@@ -24,19 +25,34 @@ enum Scope {
 }
 
 /// Each kind, with the columns that its table has by default.
-const KINDS: [(&str, Scope, &str); 19] = [
-    ("queues", Scope::After, "vhost,name,messages_ready,messages_unacknowledged,consumers,durable,policy"),
+const KINDS: [(&str, Scope, &str); 20] = [
+    (
+        "queues",
+        Scope::After,
+        "vhost,name,messages_ready,messages_unacknowledged,consumers,durable,policy,latency.behind,latency.wait.p99",
+    ),
     ("exchanges", Scope::After, "vhost,name,type,durable,auto_delete,internal,policy"),
     ("bindings", Scope::After, "vhost,source,destination_type,destination,routing_key,arguments"),
     ("connections", Scope::Before, "name,vhost,user,state,channels,ssl,client_properties.connection_name"),
     ("channels", Scope::Before, "name,vhost,user,consumer_count,prefetch_count,messages_unacknowledged"),
-    ("consumers", Scope::After, "queue.vhost,queue.name,consumer_tag,prefetch_count,active,channel_details.name"),
+    (
+        "consumers",
+        Scope::After,
+        "queue.vhost,queue.name,consumer_tag,prefetch_count,active,messages_unacknowledged,message_stats.deliver_get_details.rate,\
+         latency.ack_time,latency.oldest_unacked_age,channel_details.name",
+    ),
     ("users", Scope::Global, "name,tags"),
     ("vhosts", Scope::Global, "name,messages,description"),
     ("permissions", Scope::Before, "user,vhost,configure,write,read"),
     ("topic-permissions", Scope::Before, "user,vhost,exchange,write,read"),
     ("policies", Scope::After, "vhost,name,pattern,apply-to,priority,definition"),
     ("operator-policies", Scope::After, "vhost,name,pattern,apply-to,priority,definition"),
+    (
+        "history",
+        Scope::After,
+        "utc,rates.publish,rates.deliver_get,messages_ready,wait.p99,confirm.p99,socket_to_socket.max,sync.max,\
+         worst_queue.name,worst_queue.behind",
+    ),
     ("vhost-limits", Scope::After, "vhost,value"),
     ("user-limits", Scope::Global, "user,value"),
     ("shovels", Scope::After, "vhost,name,state,src_uri,dest_uri,forwarded,pending,reason"),
@@ -66,10 +82,12 @@ pub fn list(list: &List) -> Result<(), Error> {
     // The field to sort by is fetched too, to see that it exists.
     let fields: Vec<_> = columns.iter().copied().chain(list.sort.as_deref().filter(|_| !list.json)).collect();
     let is_narrowed = (!list.json || list.columns.is_some()) && !matches!(scope, Scope::Filtered);
+    let is_history = *kind == "history";
+    let fetched = fields.join(",") + if is_history && !list.json { ",timestamp" } else { "" };
     let parameters =
-        [("name", list.name.clone()), ("sort", list.sort.clone()), ("columns", is_narrowed.then(|| fields.join(",")))];
-    let query: Vec<_> =
-        parameters.iter().filter_map(|(name, value)| Some(format!("{name}={}", encode(value.as_ref()?)))).collect();
+        [("name", list.name.clone()), ("sort", list.sort.clone()), ("columns", is_narrowed.then_some(fetched))];
+    let parameters = parameters.into_iter().chain(history::range(list, is_history)?);
+    let query: Vec<_> = parameters.filter_map(|(name, value)| Some(format!("{name}={}", encode(&value?)))).collect();
     let mut answer = list.target().connect()?.get(&format!("{route}?{}", query.join("&")))?;
     if let (Some(objects), Some(vhost), Scope::Filtered) = (answer.as_array_mut(), &list.vhost, scope) {
         objects.retain(|object| object["vhost"] == **vhost);
@@ -79,6 +97,9 @@ pub fn list(list: &List) -> Result<(), Error> {
     }
     if list.json {
         return print(&output::json(&answer));
+    }
+    if is_history {
+        history::add_times_of_day(&mut answer);
     }
     let objects = items(&answer);
     if adds_node && objects.iter().all(|object| object["node"].as_str().is_none_or(|node| node == "leveret@localhost"))
