@@ -92,7 +92,12 @@ impl Channel {
         for _ in 0..count {
             let (message, route) = self.committing().next_publish().expect("they have been counted");
             let (number, run) = (self.confirms.take_numbers(1), Run::from(message));
-            self.confirms.expect(number, route.queues.len(), route.mandatory.then_some((&run, ReplyCode::NoRoute)));
+            self.confirms.expect(
+                number,
+                route.queues.len(),
+                route.mandatory.then_some((&run, ReplyCode::NoRoute)),
+                cx.shard.now,
+            );
             publishes.push((run, route.options, number));
             queues = Some(route.queues);
         }

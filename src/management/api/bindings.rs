@@ -119,7 +119,7 @@ fn find(request: &ApiRequest) -> Result<Arc<Binding>> {
 pub async fn between(request: ApiRequest) -> Reply {
     let mut bindings = with_same_ends(&ends(&request)?, &request.node.catalog());
     bindings.sort_unstable();
-    reply(&request, bindings.into_iter())
+    reply(&request, bindings).await
 }
 
 pub async fn show(request: ApiRequest) -> Reply {

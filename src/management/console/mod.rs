@@ -69,6 +69,7 @@ const FILES: &[(&str, &str)] = embed![
     "views/stream.js",
     "views/users.js",
     "views/vhosts.js",
+    "views/waits.js",
 ];
 
 /// Only these files run, they reach only this server, no script can write markup, and no other page can frame them.

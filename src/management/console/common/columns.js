@@ -1,6 +1,6 @@
 // Columns that several tables have.
 
-import { count, rate } from "./format.js";
+import { count, micros, rate } from "./format.js";
 import { badge, badges, muted } from "./parts.js";
 import { session, spansVhosts } from "./session.js";
 import { rateOf } from "./types.js";
@@ -49,6 +49,19 @@ export const rateColumn = (title, event, minor = true) => ({
   numeric: true,
   minor,
   cell: (row) => rate(row.message_stats && rateOf(row, event)),
+});
+
+/**
+ * @template {string} Name
+ * @param {string} title @param {Name} field Of `latency`. @param {boolean} [minor]
+ * @returns {Column<{ latency?: Record<Name, number | null> }>}
+ */
+export const timeColumn = (title, field, minor = true) => ({
+  title,
+  sort: `latency.${field}`,
+  numeric: true,
+  minor,
+  cell: (row) => micros(row.latency?.[field]),
 });
 
 /** Short names for the arguments that change how a queue or an exchange behaves. */

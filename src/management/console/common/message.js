@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { bytes, count, exchangeName, literal, micros, moment } from "./format.js";
-import { queueLink } from "./links.js";
+import { channelLink, queueLink } from "./links.js";
 import { badge, code, entries, facts, muted, note } from "./parts.js";
 import { table } from "./table.js";
 
@@ -45,6 +45,10 @@ function body({ payload, payload_encoding: encoding, payload_bytes: size }) {
     shown < size && note(`These are the first ${bytes(shown)} of ${bytes(size)}.`),
   ];
 }
+
+/** @param {Message} message */
+const holder = ({ holder: it }) =>
+  it ? [it.consumer_tag !== null && [code(it.consumer_tag), " of "], `${it.user} on `, channelLink(it.channel, it.channel)] : null;
 
 /** A client can put anything in the header, and converting an object can throw. @param {Table | null} death */
 const isDeath = (death) =>
@@ -90,6 +94,8 @@ export function messageView(vhost, message, position, open) {
   const details = facts([
     ["Exchange", exchangeName(message.exchange)],
     ["In the queue for", message.age !== undefined && micros(message.age)],
+    ["Held by", message.holder !== undefined && holder(message)],
+    ["Held for", message.held_for !== undefined && micros(message.held_for)],
     ["Arrived", message.arrived !== undefined && moment(message.arrived)],
     ["Due", typeof message.due === "number" && moment(message.due)],
     ["Properties", entries(properties) ?? false],

@@ -27,38 +27,16 @@ export const percentileColumns = (summaryOf) => [
 ];
 
 /**
- * The lines of a chart over time. Percentiles do not add up, so for several reactors each line follows the slowest.
+ * The lines of a chart over time. Percentiles do not add up, so without a reactor each line follows the slowest.
  * @param {Measure} measure @param {number} [reactor]
  */
 export function percentileLines(measure, reactor) {
   /** @param {keyof Summary} field */
   const line = (field) => (/** @type {Sample} */ sample) => {
-    const loads = (sample.reactors ?? []).filter((_, index) => reactor === undefined || index === reactor);
-    const values = loads.flatMap((load) => load[measure]?.[field] ?? []);
-    return values.length > 0 ? Math.max(...values) : null;
+    const load = reactor === undefined ? sample : sample.reactors?.[reactor];
+    return load?.[measure]?.[field];
   };
   return { p50: line("p50"), p99: line("p99"), "p99.9": line("p999"), Max: line("max") };
-}
-
-/** What a growing distribution has gained. One that has shrunk was started afresh. @param {Distribution} now @param {Distribution | null | undefined} before */
-function gain(now, before) {
-  const old = new Map(before && before.count <= now.count ? before.buckets : []);
-  /** @type {[number, number][]} */
-  const buckets = (now.buckets ?? []).map(([bound, number]) => [bound, number - (old.get(bound) ?? 0)]);
-  return { ...now, buckets: buckets.filter(([, number]) => number > 0) };
-}
-
-/**
- * The lines of a chart over time, for a distribution that only grows.
- * @template Point @param {(point: Point) => Distribution | null | undefined} distributionOf
- */
-export function gainLines(distributionOf) {
-  /** @param {number} nines */
-  const line = (nines) => (/** @type {Point} */ point, /** @type {Point | undefined} */ previous) => {
-    const now = distributionOf(point);
-    return now && previous ? timesAt(gain(now, distributionOf(previous)), [nines])[0] : null;
-  };
-  return { p50: line(Math.log10(2)), p99: line(2), "p99.9": line(3), Max: line(Infinity) };
 }
 
 const STEPS_PER_NINE = 20;

@@ -1,6 +1,6 @@
 // Figures over time: the broker's own history, or what a page has seen of one object since it was opened.
 
-import { get, within } from "./api.js";
+import { firstPage, get, within } from "./api.js";
 import { chart } from "./chart.js";
 import { brief, clock, count, micros, rate } from "./format.js";
 import { segments } from "./parts.js";
@@ -11,6 +11,8 @@ import { segments } from "./parts.js";
 /** @import { Sample } from "./types.js" */
 
 const MINUTE = 60_000;
+/** The history is asked for no more points than this. */
+const POINTS_MAX = 720;
 const KEPT_MILLIS = 10 * MINUTE;
 /** Samples that lie further apart are not joined. */
 const GAP_MILLIS = 15_000;
@@ -19,10 +21,12 @@ export const RATES = { format: rate, formatTick: brief };
 export const COUNTS = { format: count, formatTick: brief };
 export const TIMES = { format: micros, log: true };
 
-/** @template {{ timestamp: number }} Point */
+/** @template {{ timestamp: number, length?: number }} Point */
 export class Timeline {
   /** @type {Point[]} */
   points = [];
+  /** The spans to choose from, by their minutes. @type {Record<number, string>} */
+  spans = { 1: "1 min", 5: "5 min", 10: "10 min" };
 
   /** @param {Page} page */
   constructor(page) {
@@ -39,13 +43,25 @@ export class Timeline {
     this.points = all.filter(({ timestamp }) => timestamp >= newest - KEPT_MILLIS);
   }
 
-  get #minutes() {
-    return [5, 10].find((minutes) => minutes === Number(this.page.query.minutes)) ?? 1;
+  get minutes() {
+    return Object.hasOwn(this.spans, this.page.query.minutes) ? Number(this.page.query.minutes) : 1;
+  }
+
+  /** The first and the last time on show. */
+  get range() {
+    const to = this.points.at(-1)?.timestamp ?? Date.now();
+    // A chart that has only just begun spans less, so that it is not mostly blank.
+    const age = to - (this.points[0]?.timestamp ?? to);
+    return { from: to - ([MINUTE / 5, MINUTE / 3].find((span) => age <= span) ?? this.minutes * MINUTE), to };
+  }
+
+  get shown() {
+    const { from, to } = this.range;
+    return this.points.filter(({ timestamp }) => timestamp >= from && timestamp <= to);
   }
 
   spanChoice() {
-    const options = { 1: "1 min", 5: "5 min", 10: "10 min" };
-    return segments("Time span", options, String(this.#minutes), (minutes) => this.page.setQuery({ minutes }));
+    return segments("Time span", this.spans, String(this.minutes), (minutes) => this.page.setQuery({ minutes }));
   }
 
   /**
@@ -53,14 +69,10 @@ export class Timeline {
    * @param {Record<string, (point: Point, previous?: Point) => Figure>} lines
    */
   chart(label, scale, lines) {
-    const to = this.points.at(-1)?.timestamp ?? Date.now();
-    // A chart that has only just begun spans less, so that it is not mostly blank.
-    const age = to - (this.points[0]?.timestamp ?? to);
-    const from = to - ([MINUTE / 5, MINUTE / 3].find((span) => age <= span) ?? this.#minutes * MINUTE);
-    const shown = this.points.filter(({ timestamp }) => timestamp >= from);
+    const [{ from, to }, shown] = [this.range, this.shown];
     const slots = shown.flatMap((point, index) => {
-      const { timestamp } = point;
-      const isAfterGap = index > 0 && timestamp - shown[index - 1].timestamp > GAP_MILLIS;
+      const { timestamp, length = 0 } = point;
+      const isAfterGap = index > 0 && timestamp - length / 1000 - shown[index - 1].timestamp > GAP_MILLIS;
       return [...(isAfterGap ? [{ timestamp: timestamp - GAP_MILLIS, point: undefined }] : []), { timestamp, point }];
     });
     const stride = (to - from) / 4;
@@ -74,18 +86,43 @@ export class Timeline {
         name,
         values: slots.map(({ point }, index) => point && read(point, slots[index - 1]?.point)),
       })),
-      whenEmpty: this.points.length > 1 ? "Nothing happened in this time" : "Measuring…",
+      whenEmpty: this.points.length > 1 || this.page.query.at ? "Nothing happened in this time" : "Measuring…",
     });
   }
 }
 
 /** @extends {Timeline<Sample>} */
 export class BrokerHistory extends Timeline {
+  /** @override */
+  spans = { 1: "1 min", 5: "5 min", 10: "10 min", 60: "1 h", 1440: "1 day" };
+  /** Says what the points are of. */
+  #loaded = "";
+
+  /** @override */
+  get range() {
+    const [at, half] = [new Date(this.page.query.at).getTime(), (this.minutes * MINUTE) / 2];
+    // The choice names a whole minute.
+    return Number.isNaN(at) ? super.range : { from: at + MINUTE / 2 - half, to: at + MINUTE / 2 + half };
+  }
+
   /** @param {string} vhost */
   async load(vhost) {
-    /** @type {Sample[]} */
-    const samples = await get(within("history", vhost), { since: this.points.at(-1)?.timestamp });
-    this.add(...samples);
+    const [path, span, { at }] = [within("history", vhost), this.minutes * MINUTE, this.page.query];
+    const isLive = !at && span <= KEPT_MILLIS;
+    const step = isLive ? 1 : Math.ceil(span / 1000 / POINTS_MAX);
+    // Other points are loaded again once a step has passed.
+    const wanted = isLive ? "live" : JSON.stringify([at, span, Math.floor(Date.now() / 1000 / step)]);
+    if (wanted === this.#loaded) {
+      if (isLive) this.add(...(await get(path, { since: this.points.at(-1)?.timestamp })));
+      return;
+    }
+    // The browser's clock may differ from the broker's.
+    const newest = await firstPage(path, 1, { sort_reverse: true, columns: "timestamp" });
+    const now = newest.items[0]?.timestamp ?? Date.now();
+    const { from, to } = at ? this.range : { from: now - Math.max(span, KEPT_MILLIS), to: undefined };
+    // A `since` that is in the future would give the whole day.
+    const points = from > now ? [] : await get(path, { since: Math.max(0, from), until: to && Math.max(0, to), step });
+    [this.points, this.#loaded] = [points, wanted];
   }
 
   ratesChart() {
@@ -102,6 +139,7 @@ export class BrokerHistory extends Timeline {
     return this.chart("Queued messages", COUNTS, {
       Ready: (sample) => sample.messages_ready,
       Unacked: (sample) => sample.messages_unacknowledged,
+      Delayed: (sample) => sample.messages_delayed,
     });
   }
 }

@@ -50,8 +50,15 @@
  */
 
 /**
- * @typedef {object} Sample
+ * @typedef {Traffic & Partial<Load> & Record<"wait" | "ack" | "confirm", Summary | null>} Sample
+ */
+
+/**
+ * @typedef {object} Traffic
  * @property {number} timestamp
+ * @property {number} length
+ * @property {{ vhost: string | null, name: string, behind: number } | null} worst_queue
+ * @property {number} messages_delayed
  * @property {number} messages_ready
  * @property {number} messages_unacknowledged
  * @property {Record<string, number>} rates
@@ -104,7 +111,8 @@
  * @property {string | null} dead_letter_routing_key
  * @property {Table} [settings]
  * @property {Consumer[]} [consumer_details]
- * @property {{ wait: Distribution | null, ack: Distribution | null, oldest_age: number | null }} [latency]
+ * @property {Record<"wait" | "ack", Distribution | null> & Record<"window" | "behind", number>
+ *   & Record<"oldest_age" | "oldest_unacked_age", number | null>} [latency]
  */
 
 /** @typedef {Declared & QueueState} Queue */
@@ -169,6 +177,9 @@
  * @property {{ vhost: string, name: string }} queue
  * @property {{ name: string, number: number, peer_host: string, peer_port: number }} channel_details
  * @property {boolean} active
+ * @property {number} messages_unacknowledged
+ * @property {MessageStats} message_stats
+ * @property {Record<"ack_time" | "oldest_unacked_age", number | null>} latency
  * @property {boolean} ack_required
  * @property {boolean} exclusive
  * @property {number} prefetch_count
@@ -188,6 +199,8 @@
  * @property {number} [age]
  * @property {number} [arrived]
  * @property {number | null} [due]
+ * @property {{ consumer_tag: string | null, channel: string, user: string } | null} [holder]
+ * @property {number | null} [held_for]
  */
 
 /** @typedef {{ total: number, offset: number, items: Message[] }} Peek */

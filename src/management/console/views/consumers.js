@@ -1,5 +1,5 @@
 import { within } from "../common/api.js";
-import { countColumn } from "../common/columns.js";
+import { countColumn, rateColumn, timeColumn } from "../common/columns.js";
 import { count } from "../common/format.js";
 import { channelLink, queueLink } from "../common/links.js";
 import { pagedList } from "../common/list.js";
@@ -13,7 +13,7 @@ import { table } from "../common/table.js";
 
 const SHOWN_WITH_OWNER = 25;
 
-/** @type {Record<"queue" | "tag" | "channel" | "mode" | "prefetch", Column<Consumer>>} */
+/** @type {Record<"queue" | "tag" | "channel" | "mode" | "prefetch" | "unacked" | "rate" | "ack" | "oldest", Column<Consumer>>} */
 const COLUMNS = {
   queue: { title: "Queue", sort: "queue.name", cell: ({ queue }) => queueLink(queue.vhost, queue.name) },
   tag: { title: "Tag", sort: "consumer_tag", minor: true, cell: (consumer) => code(consumer.consumer_tag) },
@@ -33,7 +33,11 @@ const COLUMNS = {
         entries(consumer.arguments),
       ),
   },
-  prefetch: countColumn("Prefetch", "prefetch_count"),
+  prefetch: countColumn("Prefetch", "prefetch_count", true),
+  unacked: countColumn("Unacked", "messages_unacknowledged", true),
+  rate: rateColumn("Rate", "deliver_get"),
+  ack: timeColumn("Ack time", "ack_time"),
+  oldest: timeColumn("Oldest unacked", "oldest_unacked_age", false),
 };
 
 /** @param {Consumer} consumer */
@@ -61,6 +65,12 @@ export function consumerList(page) {
       whenEmpty: () => empty("No consumers", "Have a client consume from a queue, and it shows up here."),
     }),
   ];
+}
+
+/** @param {Consumer[]} consumers */
+export function slowConsumerTable(consumers) {
+  const { queue, tag, channel, unacked, rate, ack, oldest } = COLUMNS;
+  return table([queue, tag, channel, unacked, rate, ack, oldest], consumers, { key });
 }
 
 /** The consumers of one queue or channel, if it has any. @param {Consumer[] | undefined} consumers @param {"queue" | "channel"} owner */

@@ -1,4 +1,4 @@
-import { firstPage, get, within } from "../common/api.js";
+import { get, within } from "../common/api.js";
 import { vhostColumn } from "../common/columns.js";
 import { h } from "../common/dom.js";
 import { clock, exchangeName, micros } from "../common/format.js";
@@ -9,11 +9,11 @@ import { distributionChart, percentileColumns, percentileLines } from "../common
 import { isOwn, may, session } from "../common/session.js";
 import { table } from "../common/table.js";
 import { BrokerHistory, TIMES } from "../common/timeline.js";
+import { historyCards, loadSlowest, slowestCards, timeChoice } from "./waits.js";
 
 /** @import { Page } from "../common/page.js" */
-/** @import { Drop, Measure, Paged, Queue, Reactor } from "../common/types.js" */
+/** @import { Drop, Measure, Reactor } from "../common/types.js" */
 
-const SLOWEST_QUEUES = 10;
 const LONG_TURNS = 10;
 
 /** @type {Record<Measure, string>} */
@@ -30,38 +30,31 @@ export function latency(page) {
   const history = new BrokerHistory(page);
 
   const load = async () => {
-    /** @type {[Reactor[], Paged<Queue>, import("../common/dom.js").Child, unknown]} */
-    const [reactors, queues, drops] = await Promise.all([
+    /** @type {[Reactor[], Awaited<ReturnType<typeof loadSlowest>>, import("../common/dom.js").Child, unknown]} */
+    const [reactors, slowest, drops] = await Promise.all([
       may("monitoring") ? get(["reactors"]) : [],
-      firstPage(within("queues", page.vhost), SLOWEST_QUEUES, { sort: "latency.wait.p99", sort_reverse: true }),
+      loadSlowest(page),
       shortList(page, "drops", within("drops", page.vhost), (/** @type {Drop[]} */ rows) => dropTable(page, rows)),
-      may("monitoring") && history.load(""),
+      history.load(page.vhost),
     ]);
-    return { reactors: reactors.filter(isOwn), drops, slowest: queues.items.filter((queue) => queue.latency?.wait) };
+    return { reactors: reactors.filter(isOwn), drops, slowest };
   };
 
-  return page.live(load, ({ reactors, slowest, drops }) => {
+  const content = page.live(load, ({ reactors, slowest, drops }) => {
     const measure = /** @type {Measure} */ (
       Object.hasOwn(MEASURES, page.query.measure) ? page.query.measure : "socket_to_socket"
     );
-    const choices = [
-      segments("Measure", MEASURES, measure, (chosen) => page.setQuery({ measure: chosen })),
-      history.spanChoice(),
-    ];
     const hasReactors = reactors.length > 0;
+    const choices = [
+      history.spanChoice(),
+      hasReactors && segments("Measure", MEASURES, measure, (chosen) => page.setQuery({ measure: chosen })),
+    ];
     return [
-      heading("Latency", { actions: hasReactors && choices }),
-      hasReactors && session.isCluster && note(`The reactors are those of ${session.node}.`),
+      h("div", { class: "actions" }, choices),
+      historyCards(history),
+      slowestCards(page, slowest),
+      hasReactors && session.isCluster && note(`The reactors are those of ${session.node}. The slowest is of any node.`),
       hasReactors && reactorCards(page, history, reactors, measure),
-      card(
-        "Slowest queues",
-        slowest.length > 0
-          ? queueTable(page, slowest)
-          : empty(
-              "Nothing was delivered lately",
-              "Start a consumer, and the queues whose messages wait longest come first here.",
-            ),
-      ),
       card(
         "Recent drops",
         drops ||
@@ -73,6 +66,7 @@ export function latency(page) {
       hasReactors && card("Longest recent turns", longTurns(reactors)),
     ];
   });
+  return [heading("Latency", { actions: timeChoice(page) }), content];
 }
 
 /** @param {Page} page @param {BrokerHistory} history @param {Reactor[]} reactors @param {Measure} measure */
@@ -106,21 +100,6 @@ function reactorCards(page, history, reactors, measure) {
     ),
     card(MEASURES[measure], summaries, muted(MEANINGS[measure])),
   ];
-}
-
-/** @param {Page} page @param {Queue[]} queues */
-function queueTable(page, queues) {
-  return table(
-    [
-      { title: "Wait for a consumer in", cell: (queue) => queueLink(queue.vhost, queue.name) },
-      vhostColumn(page),
-      ...percentileColumns((/** @type {Queue} */ queue) => queue.latency?.wait),
-      { title: "Ack p99", numeric: true, minor: true, cell: (queue) => micros(queue.latency?.ack?.p99) },
-      { title: "Oldest", numeric: true, minor: true, cell: (queue) => micros(queue.latency?.oldest_age) },
-    ],
-    queues,
-    { key: (queue) => [queue.vhost, queue.name] },
-  );
 }
 
 /** @param {Drop} drop */

@@ -10,7 +10,7 @@ import { exchangeLink, go, policyLink } from "../common/links.js";
 import { shortList } from "../common/list.js";
 import { button, card, columns, crumbs, entries, facts, heading, note, state, stats } from "../common/parts.js";
 import { peekCard } from "../common/peek.js";
-import { distributionChart, gainLines } from "../common/percentiles.js";
+import { distributionChart } from "../common/percentiles.js";
 import { session } from "../common/session.js";
 import { COUNTS, RATES, TIMES, Watch } from "../common/timeline.js";
 import { rateOf } from "../common/types.js";
@@ -74,7 +74,7 @@ const queueStats = (queue) =>
     ["Delayed", count(queue.messages_delayed)],
     ["Consumers", count(queue.consumers)],
     ["Wait p99", micros(queue.latency?.wait?.p99)],
-    ["Oldest", micros(queue.latency?.oldest_age)],
+    ["Behind", micros(queue.latency?.behind)],
   ]);
 
 /** @param {Queue} queue */
@@ -137,10 +137,16 @@ function charts(watch) {
 
 /** @param {Queue} queue @param {Watch<Queue>} watch */
 function waiting({ latency }, watch) {
-  const lines = gainLines((/** @type {Queue} */ queue) => queue.latency?.wait);
+  const overTime = watch.chart("Waiting time", TIMES, {
+    p50: (queue) => queue.latency?.wait?.p50,
+    p99: (queue) => queue.latency?.wait?.p99,
+    "Oldest ready": (queue) => queue.latency?.oldest_age,
+    "Oldest unacked": (queue) => queue.latency?.oldest_unacked_age,
+  });
+  const covered = latency && note(`Percentiles cover the last ${Math.round(latency.window / 1e6)} s.`);
   const times = { "Until delivered": latency?.wait, "Then until acked": latency?.ack };
   return [
-    card("How long messages wait", watch.chart("Waiting time", TIMES, lines)),
+    card("How long messages wait", [overTime, covered]),
     card("Distribution", distributionChart("Waiting time by percentile", times, "Nothing was delivered lately")),
   ];
 }

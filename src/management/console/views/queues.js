@@ -1,6 +1,6 @@
 import { declareQueue } from "../actions/declare.js";
 import { within } from "../common/api.js";
-import { countColumn, features, nodeColumn, rateColumn, vhostColumn } from "../common/columns.js";
+import { countColumn, features, nodeColumn, rateColumn, timeColumn, vhostColumn } from "../common/columns.js";
 import { micros } from "../common/format.js";
 import { queueLink } from "../common/links.js";
 import { pagedList } from "../common/list.js";
@@ -29,6 +29,7 @@ export function queueList(page) {
         countColumn("Unacked", "messages_unacknowledged"),
         rateColumn("In", "publish"),
         rateColumn("Out", "deliver_get"),
+        timeColumn("Behind", "behind"),
         {
           title: "Wait p99",
           sort: "latency.wait.p99",
