@@ -3,6 +3,7 @@ import os
 import pty
 import socket
 import subprocess
+import time
 
 import pika
 import pytest
@@ -67,12 +68,34 @@ def test_every_kind_fills_its_columns(broker, channel):
     # What nothing here has given a value.
     unset = {"policy", "client_properties.connection_name", "queue", "core", "sync.p99"}
     for kind in refusal(broker.attempt("list", "nothing")).split("there are ")[1].strip().split(", "):
+        if kind == "history":
+            continue
         heading = broker.admin("list", kind).splitlines()[0].split()
         for found in broker.list(kind)[:1]:
             assert [name for name in heading if name.split(".")[0] not in found and name not in unset] == [], kind
         if kind not in ["users", "vhosts", "user-limits", "reactors"]:
             assert len(broker.list(kind, "--vhost", "/")) == len(broker.list(kind)), kind
         assert broker.list(kind) or kind.endswith("limits")
+
+
+def test_lists_show_who_is_behind_now_and_earlier(broker, channel):
+    fill(channel, "jobs", 1)
+    channel.basic_consume("jobs", print)
+
+    def last_row(*arguments):
+        heading, *rows = table(broker.admin("list", *arguments))
+        return dict(zip(heading, rows[-1], strict=False)) if rows else {}
+
+    assert float(last_row("queues")["latency.behind"]) > 0
+    assert float(last_row("consumers")["latency.oldest_unacked_age"]) > 0
+    deadline = time.monotonic() + PATIENCE
+    while (row := last_row("history")).get("worst_queue.name") != "jobs":
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert last_row("history", "--since", row["utc"], "--until", "0s", "--vhost", "/")["worst_queue.name"] == "jobs"
+    assert broker.list("history", "--until", "1h") == []
+    assert "14:03" in refusal(broker.attempt("list", "history", "--since", "noon"))
+    assert "history" in refusal(broker.attempt("list", "queues", "--since", "5m"))
 
 
 def test_names_reach_the_api_whole_and_the_terminal_harmless(broker, channel):
