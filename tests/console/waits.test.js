@@ -4,33 +4,36 @@ import { card, consoleTest, press, sees, shows } from "./harness.js";
 
 const TIME = /^[\d.]+ (µs|ms|s)$/;
 
-consoleTest("a backlog and a stuck consumer come first, and peek names the holder", async ({ page, vhost, channel }) => {
-  const names = ["abandoned", "hung", "healthy"];
-  for (const name of names) await channel.assertQueue(name);
-  await channel.consume("hung", () => {}, { consumerTag: "stuck-worker" });
-  await channel.consume("healthy", (message) => channel.ack(message), { consumerTag: "fast-worker" });
-  for (const name of names) {
-    channel.sendToQueue(name, Buffer.from("m"));
-    await channel.waitForConfirms();
-  }
+consoleTest(
+  "a backlog and a stuck consumer come first, and peek names the holder",
+  async ({ page, vhost, channel }) => {
+    const names = ["abandoned", "hung", "healthy"];
+    for (const name of names) await channel.assertQueue(name);
+    await channel.consume("hung", () => {}, { consumerTag: "stuck-worker" });
+    await channel.consume("healthy", (message) => channel.ack(message), { consumerTag: "fast-worker" });
+    for (const name of names) {
+      channel.sendToQueue(name, Buffer.from("m"));
+      await channel.waitForConfirms();
+    }
 
-  await visit(page, ["latency"], { vhost });
-  await shows(card(page, "Slowest queues").locator("tbody .name"), names);
-  await shows(card(page, "Slowest consumers").locator("tbody code"), ["stuck-worker"]);
+    await visit(page, ["latency"], { vhost });
+    await shows(card(page, "Slowest queues").locator("tbody .name"), names);
+    await shows(card(page, "Slowest consumers").locator("tbody code"), ["stuck-worker"]);
 
-  await visit(page, ["consumers"], { vhost });
-  const times = (tag) => page.getByRole("row").filter({ hasText: tag }).locator("td:nth-last-child(-n + 2)");
-  const [fast, stuck] = [await times("fast-worker").allTextContents(), await times("stuck-worker").allTextContents()];
-  assert.deepEqual(
-    [...fast, ...stuck].map((text) => TIME.test(text)),
-    [true, false, false, true],
-  );
+    await visit(page, ["consumers"], { vhost });
+    const times = (tag) => page.getByRole("row").filter({ hasText: tag }).locator("td:nth-last-child(-n + 2)");
+    const [fast, stuck] = [await times("fast-worker").allTextContents(), await times("stuck-worker").allTextContents()];
+    assert.deepEqual(
+      [...fast, ...stuck].map((text) => TIME.test(text)),
+      [true, false, false, true],
+    );
 
-  await visit(page, ["queues", vhost, "hung"]);
-  await sees(page, /^Percentiles cover the last \d+ s\.$/);
-  await press(card(page, "Messages"), "Unacked");
-  await sees(card(page, "Messages"), "stuck-worker");
-});
+    await visit(page, ["queues", vhost, "hung"]);
+    await sees(page, /^Percentiles cover the last \d+ s\.$/);
+    await press(card(page, "Messages"), "Unacked");
+    await sees(card(page, "Messages"), "stuck-worker");
+  },
+);
 
 consoleTest("the history shows an incident that is over, at any span and time", async ({ page, vhost, channel }) => {
   await channel.assertQueue("orders");

@@ -48,7 +48,13 @@ function body({ payload, payload_encoding: encoding, payload_bytes: size }) {
 
 /** @param {Message} message */
 const holder = ({ holder: it }) =>
-  it ? [it.consumer_tag !== null && [code(it.consumer_tag), " of "], `${it.user} on `, channelLink(it.channel, it.channel)] : null;
+  it
+    ? [
+        it.consumer_tag !== null && [code(it.consumer_tag), " of "],
+        `${it.user} on `,
+        channelLink(it.channel, it.channel),
+      ]
+    : null;
 
 /** A client can put anything in the header, and converting an object can throw. @param {Table | null} death */
 const isDeath = (death) =>

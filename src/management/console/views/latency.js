@@ -53,7 +53,9 @@ export function latency(page) {
       h("div", { class: "actions" }, choices),
       historyCards(history),
       slowestCards(page, slowest),
-      hasReactors && session.isCluster && note(`The reactors are those of ${session.node}. The slowest is of any node.`),
+      hasReactors &&
+        session.isCluster &&
+        note(`The reactors are those of ${session.node}. The slowest is of any node.`),
       hasReactors && reactorCards(page, history, reactors, measure),
       card(
         "Recent drops",
