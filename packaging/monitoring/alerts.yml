@@ -44,6 +44,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Syncs on {{ $labels.instance }} take over 100 ms, and confirms wait for them."
+      - alert: LeveretStalls
+        expr: rate(leveret_stall_seconds_total{cause!="alarm"}[5m]) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} stalls for over 5 % of the time ({{ $labels.cause }}). See `leveret list stalls`."
       - alert: LeveretFailedLogins
         expr: sum by (instance) (increase(rabbitmq_auth_attempts_failed_total[5m])) > 20
         labels: {severity: warning}

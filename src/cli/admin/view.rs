@@ -25,7 +25,7 @@ enum Scope {
 }
 
 /// Each kind, with the columns that its table has by default.
-const KINDS: [(&str, Scope, &str); 20] = [
+const KINDS: [(&str, Scope, &str); 21] = [
     (
         "queues",
         Scope::After,
@@ -59,11 +59,13 @@ const KINDS: [(&str, Scope, &str); 20] = [
     ("federation-links", Scope::After, "vhost,id,exchange,queue,upstream,uri,status,forwarded,error"),
     ("parameters", Scope::Filtered, "vhost,component,name,value"),
     ("drops", Scope::After, "vhost,reason,exchange,routing_key,queue,sender"),
+    ("stalls", Scope::Global, "time,length,cause,reactor,queue,detail"),
     ("reactors", Scope::Global, "reactor,core,busy,connections,queues,turn.p99,socket_to_socket.p99,sync.p99"),
 ];
 
 /// In a cluster, the usual table of these kinds also has the node.
-const KINDS_ON_A_NODE: [&str; 6] = ["queues", "connections", "channels", "shovels", "federation-links", "reactors"];
+const KINDS_ON_A_NODE: [&str; 7] =
+    ["queues", "connections", "channels", "shovels", "federation-links", "reactors", "stalls"];
 
 pub fn list(list: &List) -> Result<(), Error> {
     let (kind, scope, usual) =

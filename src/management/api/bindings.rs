@@ -3,6 +3,7 @@
 //! A binding has no name. Among those with the same source and destination, a path picks one by its properties key,
 //! which is made of its routing key and a hash of its arguments.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -51,7 +52,12 @@ fn outgoing<'a>(exchange: &'a ExchangeRecord, catalog: &'a Catalog) -> impl Iter
     queues.map(|queue| implicit(&exchange.definition.vhost, queue)).chain(exchange.outgoing.sorted().cloned())
 }
 
-async fn reply(request: &ApiRequest, bindings: Vec<Arc<Binding>>) -> Reply {
+async fn reply(request: &ApiRequest, mut bindings: Vec<Arc<Binding>>) -> Reply {
+    if request.query.is_set("one_per_pair")? {
+        let mut pairs = BTreeSet::new();
+        bindings
+            .retain(|it| pairs.insert((it.vhost.clone(), it.source.clone(), it.to_exchange, it.destination.clone())));
+    }
     let listing = Listing::new(request, bindings, |it| [&it.source, &it.destination, &it.key])?;
     listing.reply_in_slices(|it, out| write_row(it, out)).await
 }

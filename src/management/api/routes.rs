@@ -8,7 +8,7 @@ use super::request::ApiRequest;
 use super::{
     backup, bindings, channels, cluster, connections, consumers, definitions, deprecated, drops, exchanges, explain,
     health, history, limits, links, messages, nodes, overview, parameters, peek, permissions, policies, queues,
-    quorum_health, repair, replicas, streams, users, vhosts,
+    quorum_health, repair, replicas, stalls, streams, users, vhosts,
 };
 use crate::management::auth::role::Role;
 use crate::management::http::error::Reply;
@@ -35,6 +35,7 @@ pub static ROUTES: &[Route] = routes! {
     Management {
         GET "whoami" => users::whoami,
         GET "overview" => overview::show,
+        GET "overview/:vhost" => overview::show,
         GET "cluster-name" => overview::cluster_name,
         GET "feature-flags" => overview::feature_flags,
         GET "version" => overview::version,
@@ -64,6 +65,7 @@ pub static ROUTES: &[Route] = routes! {
         DELETE "exchanges/:vhost/:exchange" => exchanges::delete,
         GET "exchanges/:vhost/:exchange/bindings/source" => bindings::from_exchange,
         GET "exchanges/:vhost/:exchange/bindings/destination" => bindings::to_exchange,
+        GET "exchanges/:vhost/:exchange/feeders" => exchanges::feeders,
         POST "exchanges/:vhost/:exchange/publish" => messages::publish,
         POST "exchanges/:vhost/:exchange/explain" => explain::explain,
         GET "exchanges/:vhost/:exchange/peek" => peek::exchange,
@@ -152,6 +154,7 @@ pub static ROUTES: &[Route] = routes! {
         GET "nodes/:node" => nodes::show,
         GET "nodes/:node/memory" => nodes::memory,
         GET "reactors" => nodes::reactors,
+        GET "stalls" => stalls::list,
         GET "cluster" => cluster::show,
         GET "shovels/vhost/:vhost/:name" => links::show_shovel,
     }

@@ -8,6 +8,7 @@ mod groups;
 mod links;
 mod process;
 mod queues;
+mod stalls;
 mod streams;
 mod text;
 mod times;
@@ -53,6 +54,7 @@ async fn scrape(node: &Node, is_per_object: bool) -> Reply {
     process::write_deaths(&reports, &mut page);
     times::write_totals(&node.reactors.message_times().await?, &mut page);
     process::write_reactors(&reports, &mut page);
+    stalls::write(node, &mut page);
     if let Some(peers) = &node.peers {
         cluster::write(&peers.status, &mut page);
         groups::write_total(&members, &mut page);

@@ -9,6 +9,7 @@ import { distributionChart, percentileColumns, percentileLines } from "../common
 import { isOwn, may, session } from "../common/session.js";
 import { table } from "../common/table.js";
 import { BrokerHistory, TIMES } from "../common/timeline.js";
+import { loadStallsCard } from "./stalls.js";
 import { historyCards, loadSlowest, slowestCards, timeChoice } from "./waits.js";
 
 /** @import { Page } from "../common/page.js" */
@@ -20,7 +21,7 @@ const LONG_TURNS = 10;
 const MEASURES = { socket_to_socket: "Socket to socket", turn: "Turn", sync: "Disk sync" };
 /** @type {Record<Measure, string>} */
 const MEANINGS = {
-  socket_to_socket: "From waking with input to having written what came of it.",
+  socket_to_socket: "From the arrival of input to having written what came of it.",
   turn: "One pass of a reactor's event loop. Whatever arrives meanwhile has to wait.",
   sync: "One write to disk. The confirm of a persistent message waits for it.",
 };
@@ -40,7 +41,8 @@ export function latency(page) {
     return { reactors: reactors.filter(isOwn), drops, slowest };
   };
 
-  const content = page.live(load, ({ reactors, slowest, drops }) => {
+  const loadAll = () => Promise.all([load(), loadStallsCard(page)]);
+  const content = page.live(loadAll, ([{ reactors, slowest, drops }, stalls]) => {
     const measure = /** @type {Measure} */ (
       Object.hasOwn(MEASURES, page.query.measure) ? page.query.measure : "socket_to_socket"
     );
@@ -57,6 +59,7 @@ export function latency(page) {
         session.isCluster &&
         note(`The reactors are those of ${session.node}. The slowest is of any node.`),
       hasReactors && reactorCards(page, history, reactors, measure),
+      stalls,
       card(
         "Recent drops",
         drops ||
