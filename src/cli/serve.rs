@@ -10,6 +10,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Flags, VERSION, environment, print, settings};
+use crate::logging::{Actor, Via, audit};
 use crate::server::{self, Certificates, ClusterNode, Error, PeerCertificates, Server, Service};
 use crate::system;
 
@@ -61,7 +62,8 @@ pub fn serve(flags: Flags, release_freed_memory: fn()) -> Result<(), Error> {
     }));
     let (mut config, log) = settings::configure(flags)?;
     config.release_freed_memory = Some(release_freed_memory);
-    let _flush_at_exit = log.start().map_err(Error::new)?;
+    let mut flush_at_exit = log.start().map_err(Error::new)?;
+    flush_at_exit.use_data_dir(&config.data_dir);
     warn_of_unknown_variables();
     system::raise_descriptor_limit();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::new)?;
@@ -98,5 +100,6 @@ fn wait_for_stop(signals: &mut Signals, certificates: Option<&Certificates>, of_
             None => {}
         }
     }
+    audit!(Actor { cause: Some("signal"), ..Actor::without_user(Via::Broker) }, "broker.stopping");
     notify_systemd(NotifyState::Stopping);
 }
