@@ -29,7 +29,7 @@ mod peer_history;
 mod peers;
 mod priority;
 mod probes;
-mod product;
+pub mod product;
 mod reactors;
 mod repair;
 mod stats;

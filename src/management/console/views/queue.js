@@ -43,8 +43,11 @@ export function queuePage(page, vhost, name) {
   const streamMessages = streamPeekCard(vhost, path);
   /** @type {Queue | undefined} */
   let known;
-  // A stream allows neither.
+  const find = button("Find", () => repair(vhost, name, true));
+  find.hidden = true;
+  // A stream allows none of these.
   const takers = [
+    button("Find and repair", () => repair(vhost, name, false)),
     button("Get", () => getMessages(vhost, name)),
     button("Purge", () => purge(vhost, name, known), "danger"),
   ];
@@ -57,6 +60,7 @@ export function queuePage(page, vhost, name) {
     messages.follow({ ready, unacked, delayed }, queue.consumers > 0);
     const isStream = queue.type === "stream";
     for (const taker of takers) taker.hidden = isStream;
+    find.hidden = !isStream;
     const bindings = await shortList(page, "bindings", [...path, "bindings"], (/** @type {Binding[]} */ rows) =>
       bindingTable(rows, ["source"]),
     );
@@ -88,7 +92,7 @@ export function queuePage(page, vhost, name) {
     ),
   ]);
   return [
-    heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, [...takers, deleter]) }),
+    heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, [find, ...takers, deleter]) }),
     content,
   ];
 }
@@ -113,12 +117,11 @@ function warning(queue) {
   return h("p", { class: "callout" }, text);
 }
 
-/** @param {string} vhost @param {string} name @param {HTMLElement[]} destructive */
-function actions(vhost, name, destructive) {
+/** @param {string} vhost @param {string} name @param {HTMLElement[]} others */
+function actions(vhost, name, others) {
   return [
     button("Show on map", () => go(["map"], { vhost, selected: `queue:${name}` })),
-    button("Find and repair", () => repair(vhost, name)),
-    destructive,
+    others,
     button("Publish", () => publish(vhost, "", { key: name }), "primary"),
   ];
 }
