@@ -14,6 +14,7 @@ mod local_commands;
 pub mod meters;
 mod outboxes;
 mod secrets;
+pub mod times;
 pub mod tracer;
 
 pub use self::backpressure::{Alarms, Backpressure, PausedPublishers};

@@ -10,15 +10,17 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::http::error::{Error, Result};
+use super::priority::Priority;
 use crate::amqp::ReplyCode;
 use crate::catalog::{DefinitionCommand, Outcome};
 use crate::client::login::Login;
 use crate::cluster::queue_groups::GroupReport;
 use crate::context::drops::DropGroup;
+use crate::context::times::{STAGES, TimeCounts};
 use crate::ids::{ExchangeKey, QueueAddress, QueueId, VhostKey};
 use crate::logging::Actor;
 use crate::message::{Message, StreamMessage};
-use crate::queue::{Answer, Request};
+use crate::queue::{Answer, Lag, Request};
 use crate::reactor::ReactorHandle;
 use crate::shard::report::{self, Detail, Listed, MemoryReport, QueueReport, ReactorReport, Slice, Totals};
 use crate::shard::{Callback, ExternalCommand, Shard};
@@ -26,7 +28,10 @@ use crate::shard::{Callback, ExternalCommand, Shard};
 /// A reactor that takes longer over an empty question counts as hung.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Reactors(Arc<[Arc<ReactorHandle>]>);
+pub struct Reactors {
+    handles: Arc<[Arc<ReactorHandle>]>,
+    pub priority: Priority,
+}
 
 fn stopping(_: oneshot::error::RecvError) -> Error {
     Error::unavailable("the broker is stopping")
@@ -34,15 +39,15 @@ fn stopping(_: oneshot::error::RecvError) -> Error {
 
 impl Reactors {
     pub fn new(reactor_handles: Arc<[Arc<ReactorHandle>]>) -> Self {
-        Self(reactor_handles)
+        Self { handles: reactor_handles, priority: Priority::default() }
     }
 
     pub fn each(&self) -> std::ops::Range<u16> {
-        0..self.0.len() as u16
+        0..self.handles.len() as u16
     }
 
     pub fn send_to_shard(&self, reactor: u16, command: ExternalCommand) {
-        self.0[usize::from(reactor)].send_to_shard(command);
+        self.handles[usize::from(reactor)].send_to_shard(command);
     }
 
     /// Sends the command that `compose` makes, and waits for its reply.
@@ -107,7 +112,10 @@ impl Reactors {
     }
 
     pub async fn are_responsive(&self) -> bool {
-        matches!(tokio::time::timeout(RESPONSE_TIMEOUT, self.visit_all(|_| ())).await, Ok(Ok(_)))
+        matches!(
+            tokio::time::timeout(RESPONSE_TIMEOUT, self.priority.urgently(self.visit_all(|_| ()))).await,
+            Ok(Ok(_))
+        )
     }
 
     pub async fn visit_all<T: Send + 'static>(&self, look: fn(&Shard) -> T) -> Result<Vec<T>> {
@@ -126,6 +134,7 @@ impl Reactors {
     ) -> Result<()> {
         let mut next = Some(C::default());
         while let Some(cursor) = next {
+            self.priority.give_way().await;
             let step = step.clone();
             let slice = self.visit(reactor, move |shard| step(shard, cursor)).await?;
             slice.items.into_iter().for_each(&mut take);
@@ -178,10 +187,41 @@ impl Reactors {
             let own: Arc<[_]> = own.map(|(position, queue)| (position, queue.key)).collect();
             if !own.is_empty() {
                 let step = move |shard: &Shard, from| report::queues(shard, &own, from);
-                self.walk(reactor, step, |(position, report)| take(position, report)).await?;
+                let mut unfinished = Vec::new();
+                let take_finished = |(position, report): (usize, QueueReport)| match report.lag.rest {
+                    Some(_) => unfinished.push((position, report)),
+                    None => take(position, report),
+                };
+                self.walk(reactor, step, take_finished).await?;
+                for (position, mut report) in unfinished {
+                    self.complete_lag(queues[position], &mut report.lag).await?;
+                    take(position, report);
+                }
             }
         }
         Ok(())
+    }
+
+    /// Makes a lag cover all of its queue's consumers.
+    pub async fn complete_lag(&self, queue: QueueAddress, lag: &mut Lag) -> Result<()> {
+        while let Some(from) = lag.rest {
+            *lag = lag.followed_by(self.visit(queue.reactor, move |shard| report::lag(shard, queue.key, from)).await?);
+        }
+        Ok(())
+    }
+
+    /// The times of all messages since the start.
+    pub async fn message_times(&self) -> Result<[TimeCounts; STAGES]> {
+        let mut all = <[TimeCounts; STAGES]>::default();
+        for reactor in self.each() {
+            let mut next = Some(0);
+            while let Some(from) = next {
+                next = self.visit_mut(reactor, move |shard| report::collect_times(shard, from)).await?;
+            }
+            let own = self.visit(reactor, report::message_times).await?;
+            all.iter_mut().zip(&own).for_each(|(all, own)| *all += own);
+        }
+        Ok(all)
     }
 
     /// Gives `take` what [`report::groups`] finds for these queues. Each has a number of the caller's, and its reactor.

@@ -95,7 +95,7 @@ command! {
     List {
         /// queues, exchanges, bindings, connections, channels, consumers, users, vhosts, permissions,
         /// topic-permissions, policies, operator-policies, vhost-limits, user-limits, shovels, federation-links,
-        /// parameters, drops, stalls or reactors
+        /// parameters, history, drops, stalls or reactors
         #[argh(positional)]
         pub kind: String,
         /// only those in this vhost
@@ -113,6 +113,15 @@ command! {
         /// turn the order around
         #[argh(switch)]
         pub reverse: bool,
+        /// for history: from this time, as in 14:03 (UTC) or 10m (ago); a table has the last minute by default
+        #[argh(option, arg_name = "TIME")]
+        pub since: Option<String>,
+        /// for history: up to this time
+        #[argh(option, arg_name = "TIME")]
+        pub until: Option<String>,
+        /// for history: the seconds that each row covers
+        #[argh(option, arg_name = "SECONDS")]
+        pub step: Option<u64>,
         /// print JSON
         #[argh(switch)]
         pub json: bool,

@@ -95,7 +95,12 @@ impl Channel {
                 self.trace_publish(&message, &route.queues, false, cx);
             }
             let (number, run) = (self.confirms.take_numbers(1), Run::from(message));
-            self.confirms.expect(number, route.queues.len(), route.mandatory.then_some((&run, ReplyCode::NoRoute)));
+            self.confirms.expect(
+                number,
+                route.queues.len(),
+                route.mandatory.then_some((&run, ReplyCode::NoRoute)),
+                cx.shard.now,
+            );
             publishes.push((run, route.options, number));
             queues = Some(route.queues);
         }

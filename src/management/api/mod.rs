@@ -22,6 +22,7 @@ pub mod explain;
 pub mod gather;
 pub mod health;
 pub mod history;
+mod holders;
 mod import_effects;
 mod in_doubt;
 pub mod limits;
