@@ -11,10 +11,9 @@ consoleTest("drops are counted, name a message, and outlast a flood", async ({ p
 
   await visit(page, ["latency"], { vhost });
   const rows = card(page, "Recent drops").locator("tbody tr");
-  await shows(rows.locator(".badge, .numeric, code"), [
-    ...["maxlen", "300", "full", "n-300"],
-    ...["unroutable", "returned", "1", "typo", "m-1"],
-  ]);
+  const shown = (row) => row.locator(".badge, .numeric, code");
+  await shows(shown(rows.first()), ["maxlen", "300", "full", "n-300"]);
+  await shows(shown(rows.last()), ["unroutable", "returned", "1", "typo", "m-1"]);
 
   await page.setViewportSize({ width: 375, height: 700 });
   await sees(rows.last(), "guest on 127.0.0.1");

@@ -1,4 +1,5 @@
 import { get, within } from "../common/api.js";
+import { h } from "../common/dom.js";
 import { clock, micros } from "../common/format.js";
 import { shortList } from "../common/list.js";
 import { card, columns, empty, heading, muted, note, segments } from "../common/parts.js";
