@@ -41,7 +41,7 @@ impl Clock {
         let boot = system::boot_id();
         loop {
             let time = self.now();
-            let wall = WallTime(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
+            let wall = wall_time();
             let since_boot = system::time_since_boot();
             // If this thread lost its core between the reads, the pause would look like a jump of the wall clock.
             if self.now() - time < TOLERANCE / 4 {
@@ -49,6 +49,10 @@ impl Clock {
             }
         }
     }
+}
+
+pub fn wall_time() -> WallTime {
+    WallTime(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64)
 }
 
 /// A stopwatch for the budgets of turns, which read it every few microseconds.

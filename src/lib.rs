@@ -40,6 +40,7 @@ mod ids;
 mod links;
 mod management;
 mod message;
+mod oauth;
 mod protocol;
 mod queue;
 mod reactor;

@@ -41,7 +41,8 @@ impl Sub for Time {
     }
 }
 
-/// Nanoseconds since 1970 by the wall clock, which can be set. It is for showing, and never for a deadline.
+/// Nanoseconds since 1970 by the wall clock, which can be set. It is for showing, and for times that others
+/// have set, as in a token. The broker's own deadlines never use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WallTime(pub u64);
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use md5::Md5;
 use sha2::{Digest, Sha256, Sha512};
 
-use super::Pattern;
+use super::{Pattern, Token, VhostRecord};
 use crate::amqp::Name;
 
 const SALT_LEN: usize = 4;
@@ -104,9 +104,19 @@ pub struct User {
     pub max_channels: Option<i64>,
     pub connections: LimitCounter,
     pub channels: LimitCounter,
+    /// Only the holder of a token has one, and is never in a catalog.
+    pub token: Option<Arc<Token>>,
 }
 
 impl User {
+    /// Whether the user has permissions in a vhost, even if they allow nothing.
+    pub fn is_member_of(&self, vhost: &VhostRecord) -> bool {
+        match &self.token {
+            Some(token) => token.opens(&vhost.definition.name),
+            None => vhost.permissions.contains_key(&self.name),
+        }
+    }
+
     pub fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().any(|own| own == tag)
     }
@@ -117,7 +127,7 @@ impl User {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Right {
     Configure,
     Write,

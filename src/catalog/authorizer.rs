@@ -1,6 +1,6 @@
 //! Says which permission each operation needs, and refuses it in RabbitMQ's words. AMQP and HTTP both check here.
 
-use super::{Binding, Catalog, Exchange, Queue, Right, VhostRecord};
+use super::{Binding, Catalog, Exchange, Queue, Right, Token, VhostRecord};
 use crate::amqp::{Exception, Name, ReplyCode, Value, text};
 use crate::ids::VhostKey;
 use crate::routing::ExchangeType;
@@ -11,12 +11,19 @@ pub struct Authorizer<'a> {
     pub catalog: &'a Catalog,
     pub vhost: &'a VhostRecord,
     pub user: &'a Name,
+    /// If there is one, it alone gives the rights.
+    pub token: Option<&'a Token>,
 }
 
 impl Catalog {
-    pub fn authorizer<'a>(&'a self, vhost: VhostKey, user: &'a Name) -> Result<Authorizer<'a>, Exception> {
+    pub fn authorizer<'a>(
+        &'a self,
+        vhost: VhostKey,
+        user: &'a Name,
+        token: Option<&'a Token>,
+    ) -> Result<Authorizer<'a>, Exception> {
         let vhost = self.vhost(vhost).ok_or_else(|| ReplyCode::ConnectionForced.because("the vhost was deleted"))?;
-        Ok(Authorizer { catalog: self, vhost, user })
+        Ok(Authorizer { catalog: self, vhost, user, token })
     }
 }
 
@@ -26,9 +33,20 @@ fn resource(exchange: &[u8]) -> &[u8] {
 }
 
 impl Authorizer<'_> {
+    /// The broker itself has every tag.
+    pub fn has_tag(self, tag: &str) -> bool {
+        match self.token {
+            Some(token) => token.has_tag(tag),
+            None => self.user.is_empty() || self.catalog.users.get(self.user).is_some_and(|user| user.has_tag(tag)),
+        }
+    }
+
     fn check(self, right: Right, noun: &str, name: &[u8]) -> Result<(), Exception> {
-        let permission = self.vhost.permissions.get(self.user);
-        if permission.map_or(self.user.is_empty(), |permission| permission.grants(right, name)) {
+        let is_granted = match self.token {
+            Some(token) => token.grants(right, &self.vhost.definition.name, name),
+            None => self.vhost.permissions.get(self.user).map_or(self.user.is_empty(), |it| it.grants(right, name)),
+        };
+        if is_granted {
             return Ok(());
         }
         let object = self.vhost.definition.object(noun, name);
@@ -79,17 +97,28 @@ impl Authorizer<'_> {
 
     /// Whether [`Authorizer::topic`] can refuse any key on this exchange.
     pub fn limits_topics(self, exchange: &[u8]) -> bool {
-        self.vhost.topic_permissions.get(self.user).is_some_and(|by_exchange| by_exchange.contains_key(exchange))
+        match self.token {
+            Some(_) => self.is_topic_exchange(exchange),
+            None => self.vhost.topic_permissions.get(self.user).is_some_and(|all| all.contains_key(exchange)),
+        }
     }
 
-    /// Without a topic permission for the exchange, every key is allowed.
+    fn is_topic_exchange(self, name: &[u8]) -> bool {
+        let record = self.vhost.exchanges.get(name).and_then(|key| self.catalog.exchange(*key));
+        record.is_some_and(|record| record.definition.kind == ExchangeType::Topic)
+    }
+
+    fn grants_topic(self, right: Right, exchange: &[u8], key: &[u8]) -> bool {
+        if let Some(token) = self.token {
+            return token.grants_topic(right, &self.vhost.definition.name, exchange, key);
+        }
+        let permission = self.vhost.topic_permissions.get(self.user).and_then(|all| all.get(exchange));
+        permission.is_none_or(|it| if right == Right::Write { it.write.permits(key) } else { it.read.permits(key) })
+    }
+
+    /// Without a topic permission for the exchange, a stored user may use every key. A token needs a scope for each.
     pub fn topic(self, right: Right, exchange: &[u8], key: &[u8]) -> Result<(), Exception> {
-        let Some(permission) = self.vhost.topic_permissions.get(self.user).and_then(|all| all.get(exchange)) else {
-            return Ok(());
-        };
-        let record = self.vhost.exchanges.get(exchange).and_then(|key| self.catalog.exchange(*key));
-        let pattern = if right == Right::Write { &permission.write } else { &permission.read };
-        if record.is_none_or(|record| record.definition.kind != ExchangeType::Topic) || pattern.permits(key) {
+        if !self.is_topic_exchange(exchange) || self.grants_topic(right, exchange, key) {
             return Ok(());
         }
         let (key, object, user) = (text(key), self.vhost.definition.object("exchange", exchange), self.user);

@@ -38,6 +38,7 @@ pub mod samples;
 mod sharding;
 #[cfg(test)]
 mod tests;
+mod token;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -71,6 +72,7 @@ pub use self::route::Routed;
 pub use self::route::{Routing, RoutingInput};
 #[cfg(test)]
 pub use self::tests::memory::CALLS as ALLOCATOR_CALLS;
+pub use self::token::{JWT_LEN_MAX, Literal, Scope, Token, Wildcard, claimed_name, is_jwt};
 pub use self::writer::homes::NodeFacts;
 pub use self::writer::{
     DefinitionCommand, DefinitionsWriter, DryRun, Expected, Job, MemberAction, MemberChange, NewNode, Outcome, Refusal,

@@ -7,6 +7,7 @@
 mod admin;
 mod cluster_settings;
 mod log;
+mod oauth_settings;
 mod serve;
 mod settings;
 mod terminal;

@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::cluster_settings::{ClusterSettings, NodeName, PeerTls, Peers, SecretText};
 use super::log::LogSettings;
+use super::oauth_settings::OAuthSettings;
 use super::values::{Address, Cores, Size};
 use super::{Flags, variable};
 use crate::reactor::certificate_user::UserFrom;
@@ -41,6 +42,7 @@ struct ConfigFile {
     cluster_secret: Option<SecretText>,
     tls: Option<Tls>,
     peer_tls: Option<PeerTls>,
+    oauth: Option<OAuthSettings>,
     default_user: DefaultUser,
     log: LogSettings,
 }
@@ -93,8 +95,9 @@ fn misplaced_key(message: &str) -> Option<String> {
     } else if is_known("") {
         Some("; it belongs above the first table".into())
     } else {
-        let table =
-            ["tls", "peer_tls", "default_user", "log"].into_iter().find(|table| is_known(&format!("{table}.")))?;
+        let table = ["tls", "peer_tls", "oauth", "default_user", "log"]
+            .into_iter()
+            .find(|table| is_known(&format!("{table}.")))?;
         Some(format!("; it belongs in the table [{table}]"))
     }
 }
@@ -187,6 +190,7 @@ pub fn configure(flags: Flags) -> Result<(Config, LogSettings), Error> {
     [config.amqps, config.https, config.metrics] = [file.amqps, file.https, file.metrics].map(|address| address?.0);
     config.tls = file.tls.map(|tls| tls.files(config_dir)).transpose()?;
     check_listeners(&config)?;
+    config.oauth = file.oauth.map(|oauth| oauth.resolve(config_dir)).transpose()?;
 
     config.cores = flags.cores.unwrap_or(file.cores).0;
     config.busy_poll = Duration::from_micros(flags.busy_poll.unwrap_or(file.busy_poll));

@@ -38,7 +38,7 @@ impl Limit<'_> {
     }
 }
 
-/// The broker's own connections and channels count against no limit.
+/// The broker's own connections and channels count against no limit, and those of a token's holder against no user's.
 fn unlimited() -> LimitPermit {
     LimitCounter::default().take(None).expect("there is no limit")
 }
@@ -54,14 +54,19 @@ pub fn admit_connection(
     shard: &mut ShardContext,
 ) -> Result<([LimitPermit; 2], u8), Exception> {
     let vhost = &shard.catalog.vhost(login.vhost).expect("it has just been opened").definition;
-    let Some(user) = shard.catalog.users.get(&login.user) else { return Ok(([unlimited(), unlimited()], 0)) };
+    if login.user.is_empty() {
+        return Ok(([unlimited(), unlimited()], 0));
+    }
     let take = |whose, counted, name, counter, max| {
         Limit { counted, name, counter, max }.take(Claimant::Connection(id), shard, |max| {
-            format!("{}: the {whose} connection limit ({max}) is reached", access_refused(&vhost.name, &user.name))
+            format!("{}: the {whose} connection limit ({max}) is reached", access_refused(&vhost.name, &login.user))
         })
     };
     let of_vhost = take("vhost's", Counted::VhostConnections, &vhost.name, &vhost.connections, vhost.max_connections)?;
-    let of_user = take("user's", Counted::UserConnections, &user.name, &user.connections, user.max_connections)?;
+    let of_user = match shard.catalog.users.get(&login.user).filter(|_| login.is_of_stored_user()) {
+        Some(user) => take("user's", Counted::UserConnections, &user.name, &user.connections, user.max_connections)?,
+        None => (unlimited(), None),
+    };
     let mut claims = 0;
     for claim in of_vhost.1.into_iter().chain(of_user.1) {
         send(claim, shard);
@@ -72,7 +77,7 @@ pub fn admit_connection(
 
 /// Takes a new channel's place under the limit of its user. Also returns whether it made a claim.
 pub fn admit_channel(id: ChannelId, login: &Login, shard: &mut ShardContext) -> Result<(LimitPermit, bool), Exception> {
-    if login.user.is_empty() {
+    if !login.is_of_stored_user() {
         return Ok((unlimited(), false));
     }
     let user = shard.catalog.users.get(&login.user);

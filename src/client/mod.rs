@@ -21,8 +21,10 @@ mod single_publish;
 pub mod topology;
 mod transaction;
 
+use std::sync::Arc;
+
 pub use self::affinity::Affinity;
-pub use self::channel::Channel;
+pub use self::channel::{Channel, Review};
 pub use self::confirms::{EnqueueOutcome, EnqueueResults};
 pub use self::direct_reply::ReplyAddress;
 use self::login::Login;
@@ -32,7 +34,7 @@ pub use self::publisher::COLD_TARGET_COST;
 pub use self::publisher::{RESTORE_EXCHANGE, SameDestination};
 pub use self::single_publish::SinglePublish;
 use crate::amqp::{Exception, Name};
-use crate::catalog::{Authorizer, DefinitionCommand, LimitPermit, Owner};
+use crate::catalog::{Authorizer, DefinitionCommand, LimitPermit, Owner, Token};
 use crate::collections::Key;
 use crate::context::{Fence, PendingDefinition, ReactorSet, ShardContext};
 use crate::ids::{ConnectionId, NodeNumber};
@@ -77,11 +79,12 @@ impl Client {
     pub fn open(
         id: ConnectionId,
         user: &[u8],
+        token: Option<Arc<Token>>,
         vhost: &[u8],
         options: ClientOptions,
         shard: &mut ShardContext,
     ) -> Result<Self, Exception> {
-        let login = login::open_vhost(&shard.catalog, user, vhost)?;
+        let login = login::open_vhost(&shard.catalog, user, token, vhost)?;
         let (permits, open_claims) = limits::admit_connection(id, &login, shard)?;
         shard.meters.churn.connections_opened += 1;
         Ok(Self {

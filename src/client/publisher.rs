@@ -249,6 +249,12 @@ impl Publisher {
         self.route.options.id_check = IdCheck::Lenient;
     }
 
+    /// Has the next publish checked anew, since the user's rights have changed while the catalog has not.
+    pub fn forget_checks(&mut self) {
+        // A routing that is under way still needs the exchange's key.
+        self.exchange.iter_mut().for_each(|exchange| exchange.catalog_version = u64::MAX);
+    }
+
     /// Fails if the user may not publish to the exchange. [`Publisher::route`] checks that too.
     pub fn check_access(&mut self, login: &Login, catalog: &Catalog) -> Result<(), Exception> {
         self.check_exchange(login, catalog).map(drop)
@@ -355,8 +361,9 @@ impl Publisher {
 
 #[cold]
 fn check_impersonator(claimed: &[u8], is_forwarding: bool, login: &Login, catalog: &Catalog) -> Result<(), Exception> {
-    let is_impersonator = catalog.users.get(&login.user).is_some_and(|user| user.has_tag("impersonator"));
-    if is_impersonator || (is_forwarding && catalog.is_administrator(&login.user)) {
+    let authorizer = login.authorizer(catalog)?;
+    let is_impersonator = !login.user.is_empty() && authorizer.has_tag("impersonator");
+    if is_impersonator || (is_forwarding && authorizer.has_tag("administrator")) {
         return Ok(());
     }
     let reason = format!("user_id property set to '{}' but authenticated user was '{}'", text(claimed), login.user);

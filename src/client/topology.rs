@@ -184,8 +184,8 @@ impl<'a> Topology<'a> {
 
     /// A restored message may claim any exchange and any user, so only an administrator may send one.
     pub fn queue_to_restore(self, name: &[u8]) -> Result<QueueAddress, Exception> {
-        let Authorizer { catalog, user, .. } = self.authorizer;
-        if !catalog.is_administrator(user) {
+        let user = self.authorizer.user;
+        if !self.authorizer.has_tag("administrator") {
             let reason = format!("user '{user}' lacks the 'administrator' tag, which restoring messages needs");
             return Err(ReplyCode::AccessRefused.because(reason));
         }

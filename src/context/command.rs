@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::cluster::ClusterCommand;
 use super::global_prefetch::GlobalPrefetch;
 use crate::amqp::Exception;
-use crate::catalog::{Changes, Job, Outcome};
+use crate::catalog::{Changes, Job, Outcome, Token};
 use crate::ids::{
     CallKey, ChannelId, ConnectionId, ConsumerKey, NodeNumber, QueueAddress, QueueKey, RepublishKey, VhostKey,
 };
@@ -113,6 +113,8 @@ pub enum ConnectionEvent {
     Close(Exception),
     /// What has become of one of the [claims](super::Claim) that it made when it opened.
     Admission(Result<(), Exception>),
+    /// The verdict on the token that it has sent to be checked. An error is the cause.
+    TokenChecked(Result<Arc<Token>, String>),
     /// One of the things that a closing connection waits for has been done.
     Released,
 }

@@ -26,11 +26,14 @@ use self::meters::Meters;
 pub use self::outboxes::{Outboxes, REACTORS_MAX, ReactorSet};
 use self::secrets::Secrets;
 use crate::catalog::Catalog;
-use crate::ids::NodeNumber;
+use crate::ids::{ConnectionId, NodeNumber};
 use crate::message::Rewriter;
 use crate::queue::Lease;
 use crate::store::groups;
-use crate::time::Time;
+use crate::time::{Time, WallOffset};
+
+/// Sends a connection's JWT to another thread, which answers with [`ConnectionEvent::TokenChecked`].
+pub type TokenChecker = Box<dyn Fn(ConnectionId, &[u8]) + Send>;
 
 pub struct ShardContext {
     /// When this turn began. All that happens in a turn counts as happening then.
@@ -49,6 +52,9 @@ pub struct ShardContext {
     pub events: Option<events::EventSink>,
     /// Tells a single node from others of the same cluster name, for as long as it runs.
     pub instance_id: u64,
+    /// It has one if clients may log in with tokens.
+    pub token_checker: Option<TokenChecker>,
+    pub wall_offset: WallOffset,
     /// Only a shard in a test has none.
     pub group_store: Option<groups::Client>,
 }
@@ -68,6 +74,8 @@ impl ShardContext {
             cluster: None,
             events: None,
             instance_id: 0,
+            token_checker: None,
+            wall_offset: WallOffset::default(),
             group_store: None,
         }
     }

@@ -188,7 +188,7 @@ fn vhost_if_wanted(node: &Node, key: &str) -> Option<Login> {
     let mut exchanges = 0;
     let input = RoutingInput { key: key.as_bytes(), extra_keys: &[], properties: &[0, 0] };
     catalog.route_through(exchange, input, &mut queues, |_| exchanges += 1);
-    (!queues.is_empty() || exchanges > 1).then(|| Login { user: Name::default(), vhost })
+    (!queues.is_empty() || exchanges > 1).then(|| Login { user: Name::default(), vhost, token: None })
 }
 
 async fn publish(node: &Node, room: &Arc<Semaphore>, key: &str, write: impl FnOnce(&mut TableBuilder)) {

@@ -51,6 +51,7 @@ use crate::catalog::{Change, MemoryLimit};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
 use crate::links::client::TlsLoader;
+use crate::oauth::Verifier;
 use crate::reactor::ReactorHandle;
 use crate::reactor::peers::PeerHandle;
 use crate::store::backup::LiveDisk;
@@ -79,6 +80,8 @@ pub struct Setup {
     pub cluster: Option<(Arc<ClusterStatus>, PeerHandle)>,
     /// Absent while the event exchange is off.
     pub events: Option<Events>,
+    /// Absent unless clients may log in with tokens.
+    pub verifier: Option<Verifier>,
     /// For the connections of shovels and federation.
     pub load_tls: TlsLoader,
 }

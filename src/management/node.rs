@@ -15,10 +15,11 @@ use serde_json::{Map, Value};
 use tokio::sync::Notify;
 
 use super::Setup;
-use super::auth::login;
 use super::auth::sessions::Sessions;
+use super::auth::{login, token};
 use super::event_queue::EventSender;
-use super::http::error::{Error, Result};
+use super::http::error::{Error, Reply, Result};
+use super::http::input::Input;
 use super::http::listener::Peer;
 use super::peers::{Peers, full_name};
 use super::reactors::Reactors;
@@ -35,6 +36,7 @@ use crate::cluster::{PeerState, View};
 use crate::ids::{NodeNumber, QueueAddress, QueueId};
 use crate::links::Supervisor;
 use crate::links::client::Dialler;
+use crate::oauth::Verifier;
 use crate::queue::{Answer, Request};
 use crate::shard::report::MemoryReport;
 use crate::store::backup::LiveDisk;
@@ -68,6 +70,7 @@ pub struct Node {
     pub started: Time,
     /// Absent while the event exchange is off.
     pub events: Option<EventSender>,
+    verifier: Option<Verifier>,
     links: Mutex<Supervisor>,
     are_commits_urgent: Arc<AtomicBool>,
     listeners: Vec<(&'static str, SocketAddr)>,
@@ -118,6 +121,7 @@ impl Node {
         let status = setup.cluster.as_ref().map(|(status, _)| status.clone());
         Self {
             events,
+            verifier: setup.verifier,
             links: Mutex::new(Supervisor::new(dialler, status, setup.own_cores, link_bytes)),
             are_commits_urgent: setup.commits.is_urgent,
             name: setup.cluster.as_ref().map_or(NODE.into(), |(status, _)| full_name(&status.name).into()),
@@ -182,13 +186,31 @@ impl Node {
     }
 
     /// The user who sent a request. A session means that a console is open, so the history is kept for its charts.
-    pub fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+    pub async fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+        if let Some(verifier) = &self.verifier {
+            let jwt = login::jwt(&self.catalog(), headers, peer);
+            if let Some(jwt) = jwt {
+                return token::admit(verifier, &jwt, peer.remote).await;
+            }
+        }
         let now = self.clock.now();
         let user = login::identify(&self.catalog(), &mut self.sessions(), now, headers, peer)?;
         if login::uses_session(headers, peer) {
             self.history().watch(now);
         }
         Ok(user)
+    }
+
+    /// Opens a session. As everywhere, the password may be a token, and the name then does not count.
+    pub async fn log_in(&self, input: &Input, headers: &HeaderMap, peer: Peer) -> Reply {
+        let (name, password) =
+            (input.required_text("username")?.as_bytes(), input.required_text("password")?.as_bytes());
+        let verifier = self.verifier.as_ref().filter(|_| token::is_token(&self.catalog(), name, password));
+        let user = match verifier {
+            Some(verifier) => token::admit(verifier, password, peer.remote).await?,
+            None => login::by_password(&self.catalog(), name, password, headers, peer.remote)?,
+        };
+        login::open_session(&user, &mut self.sessions(), self.clock.now(), peer)
     }
 
     /// Applies the commits that wait. They are sent before anybody is answered, so the catalog is then current.

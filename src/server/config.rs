@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{ClusterConfig, FirstUser, Service, TlsFiles};
+use crate::oauth::OAuthConfig;
 
 /// The settings of a [`Server`](crate::Server). Start from [`Config::new`], and change what you need.
 #[derive(Clone, Debug)]
@@ -34,6 +35,8 @@ pub struct Config {
     pub(crate) https: Option<SocketAddr>,
     pub(crate) metrics: Option<SocketAddr>,
     pub(crate) tls: Option<TlsFiles>,
+    /// Lets clients log in with tokens.
+    pub(crate) oauth: Option<OAuthConfig>,
     /// The user that a new data directory gets in place of guest.
     pub(crate) first_user: Option<FirstUser>,
     /// Makes it a node of a cluster. Only the `leveret` command runs one.
@@ -64,6 +67,7 @@ impl Config {
             https: None,
             metrics: None,
             tls: None,
+            oauth: None,
             first_user: None,
             cluster: None,
             places_remotely: false,

@@ -21,6 +21,7 @@ pub mod startup;
 pub mod text_file;
 mod threads;
 pub mod tls;
+mod tokens;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};

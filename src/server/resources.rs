@@ -7,9 +7,10 @@ use std::thread;
 use super::certificates::Certificates;
 use super::listeners::Listeners;
 use super::startup::Settings;
-use super::{Config, Error, monitor};
+use super::{Config, Error, monitor, tokens};
 use crate::catalog::MemoryLimit;
 use crate::context::REACTORS_MAX;
+use crate::oauth::KeySource;
 use crate::system;
 
 pub struct Resources {
@@ -19,18 +20,20 @@ pub struct Resources {
     pub memory_limit: u64,
     pub definitions_limit: MemoryLimit,
     pub certificates: Option<Certificates>,
+    pub key_source: Option<KeySource>,
 }
 
 impl Resources {
     pub fn check(config: &Config) -> Result<Self, Error> {
         let other_cores = other_cores(config)?;
         let certificates = config.tls.as_ref().map(Certificates::load).transpose()?;
+        let key_source = config.oauth.as_ref().map(tokens::key_source).transpose()?;
         let memory_limit = monitor::memory_limit(config).map_err(Error::new)?;
         let reactors = config.cores.len().max(1) as u16;
         // These sockets are closed again, or clients could connect before the broker is ready.
         Listeners::bind(&config.listeners(), None)?;
         let definitions_limit = MemoryLimit::new(memory_limit, reactors);
-        Ok(Self { reactors, other_cores, memory_limit, definitions_limit, certificates })
+        Ok(Self { reactors, other_cores, memory_limit, definitions_limit, certificates, key_source })
     }
 
     pub fn settings(&self, config: &Config) -> Settings {

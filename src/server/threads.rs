@@ -2,7 +2,7 @@
 //!
 //! There are a reactor and a storage thread for each core, the control thread for HTTP, and two *watchers* that poll the
 //! machine: the [`monitor`] of memory and disk space, and the [`ClockWatcher`]. A listener for AMQP over TLS has threads
-//! for its handshakes.
+//! for its handshakes, and OAuth 2 has one that checks tokens.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
@@ -14,12 +14,13 @@ use super::listeners::Listeners;
 use super::monitor::{self, Monitor};
 use super::resources::Resources;
 use super::startup::ShardParts;
-use super::{Config, Error, random, tls};
+use super::{Config, Error, random, tls, tokens};
 use crate::catalog::{Change, DefinitionCommand, Outcome};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
 use crate::management::{self, Commits, ControlThread, Endpoint, Events, Gauges};
 use crate::message::pool;
+use crate::oauth::VerifierThread;
 use crate::reactor::peers::PeerHandle;
 use crate::reactor::{self, ControlCommand, HandshakeThread, Reactor, ReactorHandle, Setup, Storage};
 use crate::shard::ExternalCommand;
@@ -40,6 +41,7 @@ pub struct Threads {
     events: Option<Events>,
     control: Option<ControlThread>,
     handshake_threads: Vec<HandshakeThread>,
+    verifier_thread: Option<VerifierThread>,
     /// The reactors, the watchers and the threads of the group store.
     joinable: Vec<JoinHandle<()>>,
     /// Each watcher runs until its sender here is dropped.
@@ -72,10 +74,14 @@ impl Threads {
         let (reactor_handles, all_endpoints) = reactor::connect(resources.reactors).map_err(Error::new)?;
         let store_gauges = reactors.iter().map(|(store, _)| store.engine.gauges()).collect();
         let (events, instance_id) = (config.event_exchange.then(Events::open), random());
+        let oauth = config.oauth.clone().zip(resources.key_source.clone());
+        let verifier_thread = oauth.map(|(oauth, source)| VerifierThread::spawn(oauth, source, other_cores.clone()));
+        let verifier_thread = verifier_thread.transpose().map_err(Error::new)?;
         let mut reactor_threads = Vec::new();
         for (index, ((store, parts), endpoints)) in (0..).zip(reactors.into_iter().zip(all_endpoints)) {
             let (core, handle) =
                 (config.cores.get(usize::from(index)).copied(), reactor_handles[usize::from(index)].clone());
+            let checker = verifier_thread.as_ref().map(|it| tokens::checker(it.verifier.clone(), handle.clone()));
             let shares_core = core.map_or(other_cores.len() == 1, |core| other_cores.contains(&core));
             let storage = Storage::spawn(store, index, other_cores.clone(), shares_core, handle).map_err(Error::new)?;
             let (handles, busy_poll) = (reactor_handles.clone(), config.busy_poll);
@@ -87,6 +93,7 @@ impl Threads {
                 pool::open(index);
                 let shard = parts.build(clock.now(), |shard| {
                     shard.set_wall_offset(wall_offset);
+                    shard.set_token_checker(checker);
                     shard.set_identity(instance_id, sink);
                     crate::clock::stopwatch().into_iter().for_each(|stopwatch| shard.set_stopwatch(stopwatch));
                     if !places_remotely {
@@ -109,6 +116,7 @@ impl Threads {
             events,
             control: None,
             handshake_threads: Vec::new(),
+            verifier_thread,
             joinable: Vec::new(),
             stop_watchers: Vec::new(),
         };
@@ -170,6 +178,7 @@ impl Threads {
             amqp_listeners,
             cluster,
             events: self.events.take(),
+            verifier: self.verifier_thread.as_ref().map(|thread| thread.verifier.clone()),
             load_tls: tls::link_config,
         };
         self.control = Some(ControlThread::spawn(setup).map_err(Error::new)?);

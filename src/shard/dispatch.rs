@@ -6,7 +6,7 @@ use super::calls::Callback;
 use super::peers::sessions;
 use super::{Shard, group_links};
 use crate::amqp::Exception;
-use crate::catalog::{DefinitionCommand, Outcome};
+use crate::catalog::{DefinitionCommand, Outcome, Token};
 use crate::client::login::Login;
 use crate::cluster::View;
 use crate::collections::ChunkedVec;
@@ -43,6 +43,8 @@ pub enum ExternalCommand {
         reply: Callback<Result<bool, Exception>>,
     },
     CloseConnection(ConnectionId, Exception),
+    /// For the reactor whose connection has asked.
+    TokenChecked(ConnectionId, Result<Arc<Token>, String>),
     SetAlarms(Alarms),
     /// How many bytes this reactor's queues may hold in messages that could go to disk.
     SetMemoryBudget(usize),
@@ -171,6 +173,7 @@ pub fn handle_external(shard: &mut Shard, command: ExternalCommand) {
         }
         ExternalCommand::Publish { login, message, reply } => return calls.publish(&login, &message, reply, context),
         ExternalCommand::CloseConnection(id, reason) => Command::Connection(id, ConnectionEvent::Close(reason)),
+        ExternalCommand::TokenChecked(id, verdict) => Command::Connection(id, ConnectionEvent::TokenChecked(verdict)),
         ExternalCommand::SetAlarms(alarms) => return set_alarms(shard, alarms),
         ExternalCommand::SetMemoryBudget(bytes) => {
             shard.group_store().into_iter().for_each(|client| client.set_memory_budget(bytes));

@@ -53,7 +53,7 @@ use crate::cluster::ClusterStatus;
 use crate::cluster::group::{self, CatalogGroup};
 use crate::context::events::{Event, EventSink};
 use crate::context::meters::Meters;
-use crate::context::{ClusterContext, Command, PendingDefinition, ShardContext, Stopwatch, TURN_BUDGET};
+use crate::context::{ClusterContext, Command, PendingDefinition, ShardContext, Stopwatch, TURN_BUDGET, TokenChecker};
 use crate::ids::{ConnectionId, QueueAddress, QueueKey};
 use crate::message::{GATHERED_BYTES_MAX, IdMemory, Message, PublishOptions, pool};
 use crate::protocol::amqp091::{Connection, OutputBuffer};
@@ -156,6 +156,16 @@ impl Shard {
     /// Says how to show a time to a client.
     pub fn set_wall_offset(&mut self, offset: WallOffset) {
         self.queues.set_wall_offset(offset);
+        self.context.wall_offset = offset;
+        if self.context.token_checker.is_some() {
+            // Tokens end by the wall clock.
+            self.catalog_applier.review_connections();
+        }
+    }
+
+    /// Lets clients log in with tokens, if there is a checker.
+    pub fn set_token_checker(&mut self, checker: Option<TokenChecker>) {
+        self.context.token_checker = checker;
     }
 
     /// Takes in what was stored. Nothing expires before the first turn, when all of it is in place, so a dead letter

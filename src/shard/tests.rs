@@ -63,7 +63,8 @@ impl Shards {
 
     /// Publishes as the HTTP API does. Also returns whether the answer came without a further turn.
     fn publish(&mut self, envelope: Envelope<'_>) -> (bool, Result<bool, Exception>) {
-        let (login, message) = (Login { user: "guest".into(), vhost: test_key(0) }, Message::new(envelope, b"m"));
+        let (login, message) =
+            (Login { user: "guest".into(), vhost: test_key(0), token: None }, Message::new(envelope, b"m"));
         let (sender, answer) = mpsc::channel();
         let reply = Box::new(move |result| sender.send(result).unwrap());
         self.0[2].receive_external(ExternalCommand::Publish { login, message, reply });
@@ -126,7 +127,7 @@ fn a_cancel_that_deletes_its_queue_is_answered_behind_the_last_deliveries() {
     assert_eq!(shards.take_methods(id), [QueueDeclareOk::ID, BasicConsumeOk::ID]);
 
     let message = Message::new(Envelope { routing_key: b"q", properties: &[0, 0], ..Envelope::default() }, b"m");
-    let login = Login { user: "guest".into(), vhost: test_key(0) };
+    let login = Login { user: "guest".into(), vhost: test_key(0), token: None };
     shards.0[2].receive_external(ExternalCommand::Publish { login, message, reply: Box::new(drop) });
     shards.send(id, BasicCancel { consumer_tag: b"c", no_wait: false });
     shards.run(Some((2, 1)));

@@ -142,7 +142,7 @@ fn a_publish_that_overtakes_its_queues_declare_waits_for_it() {
     turn(&mut sender, 2, vec![Command::Changes(changes.clone())]);
     let (answer, answers) = mpsc::channel();
     let message = Message::new(Envelope { routing_key: b"q", properties: &[0, 0], ..Envelope::default() }, b"m");
-    let login = Login { user: "guest".into(), vhost: test_key(0) };
+    let login = Login { user: "guest".into(), vhost: test_key(0), token: None };
     let reply = Box::new(move |routed| answer.send(routed).unwrap());
     sender.receive_external(ExternalCommand::Publish { login, message, reply });
     let publish = turn(&mut sender, 2, Vec::new());

@@ -11,12 +11,14 @@ mod declare;
 mod deliver;
 mod long_work;
 mod publish;
+mod review;
 mod settle;
 
 use std::collections::VecDeque;
 
 use self::declare::Unchanged;
 use self::long_work::Work;
+pub use self::review::Review;
 use super::confirms::Confirms;
 use super::consumers::Consumers;
 use super::direct_reply::ReplyConsumer;
@@ -99,7 +101,7 @@ pub struct Channel {
     consumers: Consumers,
     /// The consumer that had the last get. Further gets from the same queue use it again.
     last_getter: Option<ConsumerKey>,
-    /// The tags of the consumers whose queues were deleted, until the client is told.
+    /// The tags of the consumers that the broker has cancelled, until the client is told.
     cancelled: Vec<Name>,
     reply_consumer: Option<ReplyConsumer>,
     _permit: LimitPermit,

@@ -40,8 +40,12 @@ pub async fn answer(node: Arc<Node>, question: Question) -> Result<Vec<u8>> {
 }
 
 /// The request as the asking node had it.
-fn restore(node: Arc<Node>, topic: &Topic, Caller { user, parts, query }: Caller) -> Result<ApiRequest> {
-    let user = node.catalog().users.get(&user.0).cloned().ok_or_else(|| Error::refused("the user has been deleted"))?;
+fn restore(node: Arc<Node>, topic: &Topic, Caller { user, token, parts, query }: Caller) -> Result<ApiRequest> {
+    let user = match token {
+        Some(token) => Some(Arc::new(token).holder()),
+        None => node.catalog().users.get(&user.0).cloned(),
+    };
+    let user = user.ok_or_else(|| Error::refused("the user has been deleted"))?;
     let parts = parts.into_iter().map(|(name, part)| (name.into(), part.0)).collect();
     let request = ApiRequest { node, user, parts, query: Input(query), headers: HeaderMap::new(), body: Bytes::new() };
     let needed = match topic {

@@ -86,13 +86,18 @@ pub fn matches_path(request: &ApiRequest, connection: &ConnectionReport) -> bool
     parts.iter().all(|(part, name)| request.optional(part).is_none_or(|wanted| **wanted == **name))
 }
 
+/// A stored user and the holder of a token are never the same, whatever their names.
+fn is_own(request: &ApiRequest, connection: &ConnectionReport) -> bool {
+    connection.user == request.user.name && connection.has_token == request.user.token.is_some()
+}
+
 /// Users may work on their own connections. For another user's they need `role`.
 pub fn check_access(request: &ApiRequest, connection: &ConnectionReport, role: Role) -> Result<()> {
-    if connection.user == request.user.name { Ok(()) } else { role.check(&request.user) }
+    if is_own(request, connection) { Ok(()) } else { role.check(&request.user) }
 }
 
 pub fn is_visible(request: &ApiRequest, connection: &ConnectionReport) -> bool {
-    connection.user == request.user.name || request.is(Role::Monitoring)
+    is_own(request, connection) || request.is(Role::Monitoring)
 }
 
 async fn in_path(request: &ApiRequest) -> Result<Vec<Arc<ConnectionReport>>> {
@@ -159,7 +164,9 @@ pub async fn close_all_own(request: &ApiRequest, reason: &str) -> Result<()> {
     if request.part("user") != request.user.name {
         Role::Administrator.check(&request.user)?;
     }
-    in_path(request).await?.iter().for_each(|connection| send_close(request, connection, reason));
+    let mut connections = in_path(request).await?;
+    connections.retain(|connection| check_access(request, connection, Role::Administrator).is_ok());
+    connections.iter().for_each(|connection| send_close(request, connection, reason));
     Ok(())
 }
 

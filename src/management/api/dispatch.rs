@@ -21,6 +21,7 @@ use percent_encoding::percent_decode_str;
 use super::request::ApiRequest;
 use super::routes::{ROUTES, Route};
 use crate::amqp::Name;
+use crate::catalog::JWT_LEN_MAX;
 use crate::management::auth::login;
 use crate::management::auth::role::Role;
 use crate::management::http::connections::ConnectionActivity;
@@ -30,7 +31,7 @@ use crate::management::http::json::short;
 use crate::management::http::listener::Peer;
 use crate::management::node::Node;
 
-const LOGIN_MAX: usize = 16 << 10;
+const LOGIN_MAX: usize = JWT_LEN_MAX + (1 << 10);
 const BODY_MAX: usize = 16 << 20;
 const DEFINITIONS_MAX: usize = 128 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -71,7 +72,7 @@ fn find_route(node: &Node, method: &Method, path: &str) -> Result<(&'static Rout
 fn check_vhost(request: &ApiRequest, route: &Route) -> Result<()> {
     let Some(name) = request.optional("vhost") else { return Ok(()) };
     let catalog = request.node.catalog();
-    let is_member = catalog.vhost_named(name).is_some_and(|vhost| vhost.permissions.contains_key(&request.user.name));
+    let is_member = catalog.vhost_named(name).is_some_and(|vhost| request.user.is_member_of(vhost));
     let outsider = if route.role == Role::Policymaker { Role::Administrator } else { Role::Monitoring };
     if !is_member && !request.is(outsider) {
         return Err(Error::refused(format!("access to vhost '{name}' refused for user '{}'", request.user.name)));
@@ -118,12 +119,12 @@ async fn answer(
     match (&head.method, path) {
         (&Method::POST, "login") => {
             let input = Input::parse(&read(body, LOGIN_MAX).await?)?;
-            return login::log_in(&node.catalog(), &mut node.sessions(), node.clock.now(), &input, &head.headers, peer);
+            return node.log_in(&input, &head.headers, peer).await;
         }
         (&Method::POST, "logout") => return login::log_out(&mut node.sessions(), &head.headers, peer),
         _ => {}
     }
-    let user = node.identify(&head.headers, peer)?;
+    let user = node.identify(&head.headers, peer).await?;
     let _busy = activity.mark_busy();
     let (route, parts) = find_route(&node, &head.method, path)?;
     route.role.check(&user)?;
@@ -150,7 +151,7 @@ async fn handle(route: &Route, mut request: ApiRequest, peer: Peer) -> Reply {
     loop {
         // The user may have lost their rights while the body came, or by the edit before this one.
         node.catch_up();
-        request.user = node.identify(&request.headers, peer)?;
+        request.user = node.identify(&request.headers, peer).await?;
         route.role.check(&request.user)?;
         check_vhost(&request, route)?;
         if !is_edit || node.peers.is_none() || tries == TRIES_MAX {

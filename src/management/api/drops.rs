@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::gather;
 use super::request::ApiRequest;
 use crate::amqp::{Name, text};
-use crate::catalog::{Authorizer, Right, VhostRecord};
+use crate::catalog::{Right, VhostRecord};
 use crate::context::meters::Dropped;
 use crate::management::auth::role::Role;
 use crate::management::http::error::{Reply, Result};
@@ -50,7 +50,7 @@ pub async fn own_rows(request: &ApiRequest) -> Result<Vec<Row>> {
     let catalog = node.catalog();
     let vhosts: BTreeMap<_, _> = request.vhosts(&catalog).into_iter().collect();
     let may_read = |it: &Dropped, vhost: &VhostRecord| {
-        let authorizer = Authorizer { catalog: &catalog, vhost, user: &request.user.name };
+        let authorizer = request.authorizer(&catalog, vhost);
         let by_exchange = authorizer
             .exchange(Right::Read, &it.exchange)
             .and_then(|()| authorizer.topic(Right::Read, &it.exchange, &it.routing_key));

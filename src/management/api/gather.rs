@@ -24,7 +24,8 @@ use crate::management::peers::{Asked, Failure};
 
 fn question(request: &ApiRequest, topic: Topic) -> Question {
     let parts = request.parts.iter().map(|(name, part)| (name.to_string(), ExactName(part.clone()))).collect();
-    Question::Part(topic, Caller { user: ExactName(request.user.name.clone()), parts, query: request.query.0.clone() })
+    let (user, token) = (ExactName(request.user.name.clone()), request.user.token.as_deref().cloned());
+    Question::Part(topic, Caller { user, token, parts, query: request.query.0.clone() })
 }
 
 async fn ask_all<T: DeserializeOwned>(request: &ApiRequest, topic: Topic) -> Vec<(Arc<str>, Asked<T>)> {

@@ -27,13 +27,13 @@ pub async fn of_vhosts(request: ApiRequest) -> Reply {
 
 /// A user without the monitoring tag sees only their own, since even the names of the others are not theirs to know.
 pub async fn of_users(request: ApiRequest) -> Reply {
-    if request.optional("user").is_some_and(|name| *name != request.user.name) {
+    if request.optional("user").is_some_and(|name| !request.is_by_stored_user(name)) {
         Role::Monitoring.check(&request.user)?;
     }
     let only = request.optional("user").map(|_| request.named_user()).transpose()?;
-    let only = only.or_else(|| (!request.is(Role::Monitoring)).then(|| request.user.clone()));
     let catalog = request.node.catalog();
     let users = catalog.users.values().filter(|user| only.as_ref().is_none_or(|only| only.name == user.name));
+    let users = users.filter(|user| request.is(Role::Monitoring) || request.is_by_stored_user(&user.name));
     reply(&request, "user", users.map(|user| (&user.name, &**user)))
 }
 

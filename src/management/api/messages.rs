@@ -132,7 +132,8 @@ pub async fn publish(request: ApiRequest) -> Reply {
     };
     let properties = read_properties(&input.object("properties")?.unwrap_or_default())?;
     let envelope = Envelope { exchange: &exchange, routing_key: &key, annotations: &[], properties: &properties };
-    let login = Login { user: request.user.name.clone(), vhost: request.vhost(&request.node.catalog())?.0 };
+    let vhost = request.vhost(&request.node.catalog())?.0;
+    let login = Login { user: request.user.name.clone(), vhost, token: request.user.token.clone() };
     let routed = request.node.reactors.publish(login, Message::new(envelope, &body)).await?;
     ok(json!({"routed": routed}))
 }

@@ -30,7 +30,7 @@ fn all_of_vhosts(request: &ApiRequest) -> Vec<Parameter> {
 
 /// A stored one may hold passwords, so it is for administrators and for its creator.
 fn may_read(request: &ApiRequest, parameter: &Parameter) -> bool {
-    let is_own = parameter.grant.as_ref().is_some_and(|grant| grant.creator == request.user.name);
+    let is_own = parameter.grant.as_ref().is_some_and(|grant| request.is_by_stored_user(&grant.creator));
     is_view(parameter) || is_own || request.is(Role::Administrator)
 }
 
@@ -83,6 +83,18 @@ pub async fn set_cluster_name(request: ApiRequest) -> Reply {
     store(&request, "cluster_name".into(), &request.input()?.required_text("name")?.into()).await.and_then(|_| done())
 }
 
+/// A link outlives any token, so it cannot have a token's rights. An administrator's gets the broker's own, like one that
+/// is imported.
+fn link_creator(request: &ApiRequest) -> Result<Name> {
+    match request.user.token {
+        None => Ok(request.user.name.clone()),
+        Some(_) if request.is(Role::Administrator) => Ok(Name::default()),
+        Some(_) => {
+            Err(Error::refused("a link outlives a token, so only a token with the 'administrator' tag may put one"))
+        }
+    }
+}
+
 /// A link's connections to this broker will have the rights of the user who puts it.
 pub async fn put(request: ApiRequest) -> Reply {
     let (vhost, component, name) =
@@ -95,7 +107,7 @@ pub async fn put(request: ApiRequest) -> Reply {
     let invalid = |mistake| Error::bad(format!("invalid {component} '{name}': {mistake}"));
     let parameter = {
         let catalog = request.node.catalog();
-        let is_open = |vhost: &Name| catalog.vhost_named(vhost).is_some_and(|it| it.permissions.contains_key(user));
+        let is_open = |vhost: &Name| catalog.vhost_named(vhost).is_some_and(|it| request.user.is_member_of(it));
         if let Some(closed) =
             settings::check(&component, &vhost, value).map_err(invalid)?.iter().find(|it| !is_open(it))
         {
@@ -103,7 +115,7 @@ pub async fn put(request: ApiRequest) -> Reply {
         }
         let parameter =
             Parameter { vhost, component: component.clone(), name: name.clone(), json: value.to_string(), grant: None };
-        read::enabled_link(parameter, user.clone(), &catalog)?
+        read::enabled_link(parameter, link_creator(&request)?, &catalog)?
     };
     request.put(Definition::Parameter(parameter.into())).await
 }

@@ -90,7 +90,7 @@ impl ApiRequest {
         }
         let sees_all = self.is(Role::Monitoring);
         let all = catalog.vhost_keys.values().filter_map(|key| Some((*key, catalog.vhost(*key)?)));
-        all.filter(|(_, vhost)| sees_all || vhost.permissions.contains_key(&self.user.name)).collect()
+        all.filter(|(_, vhost)| sees_all || self.user.is_member_of(vhost)).collect()
     }
 
     /// The user in the path.
@@ -99,10 +99,19 @@ impl ApiRequest {
         self.node.catalog().users.get(&name).cloned().ok_or_else(|| Error::missing(format!("user '{name}'")))
     }
 
+    pub fn authorizer<'a>(&'a self, catalog: &'a Catalog, vhost: &'a VhostRecord) -> Authorizer<'a> {
+        Authorizer { catalog, vhost, user: &self.user.name, token: self.user.token.as_deref() }
+    }
+
+    /// Whether the request's user is the stored user of this name.
+    pub fn is_by_stored_user(&self, name: &Name) -> bool {
+        self.user.token.is_none() && self.user.name == *name
+    }
+
     /// Runs one of the checks that AMQP clients go through too, as the request's user in the path's vhost.
     pub fn check<T>(&self, check: impl FnOnce(Topology<'_>) -> std::result::Result<T, Exception>) -> Result<T> {
         let catalog = self.node.catalog();
-        let authorizer = Authorizer { catalog: &catalog, vhost: self.vhost(&catalog)?.1, user: &self.user.name };
+        let authorizer = self.authorizer(&catalog, self.vhost(&catalog)?.1);
         // A request has no connection, so it owns no exclusive queue.
         Ok(check(Topology { authorizer, owner: None, resolves_shards: false })?)
     }

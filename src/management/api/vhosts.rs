@@ -93,15 +93,17 @@ pub async fn show(request: ApiRequest) -> Reply {
     request.show(|out| write_row(&row, &cluster_state(&request), out))
 }
 
-/// Whoever creates a vhost may do everything in it.
+/// Whoever creates a vhost may do everything in it. The holder of a token has only its scopes, and gets nothing.
 pub async fn put(request: ApiRequest) -> Reply {
     let vhost = read::vhost(request.part("name"), &request.input()?, &request.node.catalog())?;
     let (is_new, all) =
         (request.node.catalog().vhost_named(&vhost.name).is_none(), Pattern::new(".*").map_err(Error::internal)?);
     let (user, configure, write) = (request.user.name.clone(), all.clone(), all.clone());
     let permission = Permission { vhost: vhost.name.clone(), user, configure, write, read: all };
-    let definitions =
-        [Some(Definition::Vhost(vhost.into())), is_new.then(|| Definition::Permission(permission.into()))];
+    let definitions = [
+        Some(Definition::Vhost(vhost.into())),
+        (is_new && request.user.token.is_none()).then(|| Definition::Permission(permission.into())),
+    ];
     request.run(definitions.into_iter().flatten().map(DefinitionCommand::Put).collect()).await
 }
 

@@ -1,4 +1,4 @@
-//! Finds the user who sent a request. Scripts use basic authentication, and pages use a session cookie.
+//! Finds the user who sent a request. Scripts use basic authentication or a token, and pages use a session cookie.
 //!
 //! A browser attaches what it remembers to the requests of any site, so this also keeps other sites from acting as the
 //! user.
@@ -15,9 +15,9 @@ use base64::engine::general_purpose::STANDARD;
 
 use super::role::Role;
 use super::sessions::Sessions;
-use crate::catalog::{Catalog, User};
+use super::token::is_token;
+use crate::catalog::{Catalog, User, claimed_name};
 use crate::management::http::error::{Error, Reply, Result};
-use crate::management::http::input::Input;
 use crate::management::http::listener::Peer;
 use crate::time::Time;
 
@@ -68,17 +68,18 @@ fn is_browser_under_foreign_name(headers: &HeaderMap) -> bool {
 }
 
 fn admit(user: Arc<User>, headers: &HeaderMap, remote: SocketAddr) -> Result<Arc<User>> {
-    if user.is_loopback_only() && !remote.ip().to_canonical().is_loopback() {
+    let is_loopback_only = user.token.is_none() && user.is_loopback_only();
+    if is_loopback_only && !remote.ip().to_canonical().is_loopback() {
         return Err(Error::refused(format!("user '{}' can only log in from localhost", user.name)));
     }
-    if user.is_loopback_only() && is_browser_under_foreign_name(headers) {
+    if is_loopback_only && is_browser_under_foreign_name(headers) {
         let reason = format!("in a browser, user '{}' can only log in at localhost or a loopback address", user.name);
         return Err(Error::refused(reason));
     }
     Role::Management.check(&user).map(|()| user)
 }
 
-fn by_password(
+pub fn by_password(
     catalog: &Catalog,
     name: &[u8],
     password: &[u8],
@@ -87,7 +88,7 @@ fn by_password(
 ) -> Result<Arc<User>> {
     let user = catalog.users.get(name).filter(|user| user.password.accepts(password)).cloned();
     if user.is_none() {
-        tracing::warn!(user = &*String::from_utf8_lossy(&name[..name.len().min(255)]), from = %remote.ip().to_canonical(), "refused an HTTP login");
+        tracing::warn!(user = &*String::from_utf8_lossy(claimed_name(name)), from = %remote.ip().to_canonical(), "refused an HTTP login");
     }
     admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }
@@ -106,14 +107,32 @@ pub fn identify(
     peer: Peer,
 ) -> Result<Arc<User>> {
     if let Some(token) = token(headers, peer).filter(|_| is_from_page(headers)) {
-        let user = sessions.resume(token, now).and_then(|name| catalog.users.get(name)).cloned();
+        let user = sessions.resume(token, catalog, now);
         return admit(user.ok_or_else(|| Error::refused("the session has ended"))?, headers, peer.remote);
     }
-    let basic = header(headers, AUTHORIZATION).and_then(|line| line.split_once(' '));
-    let basic = basic.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
-    let pair = basic.and_then(|(_, pair)| STANDARD.decode(pair.trim()).ok()).unwrap_or_default();
-    let colon = memchr::memchr(b':', &pair).ok_or_else(|| Error::refused("not logged in"))?;
-    by_password(catalog, &pair[..colon], &pair[colon + 1..], headers, peer.remote)
+    let (name, password) = basic_credentials(headers).ok_or_else(|| Error::refused("not logged in"))?;
+    by_password(catalog, &name, &password, headers, peer.remote)
+}
+
+/// What follows the scheme in the `Authorization` header, if it has that scheme.
+fn authorization<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (given, rest) = header(headers, AUTHORIZATION)?.split_once(' ')?;
+    given.eq_ignore_ascii_case(scheme).then_some(rest.trim())
+}
+
+fn basic_credentials(headers: &HeaderMap) -> Option<(Vec<u8>, Vec<u8>)> {
+    let pair = STANDARD.decode(authorization(headers, "basic")?).ok()?;
+    let colon = memchr::memchr(b':', &pair)?;
+    Some((pair[..colon].into(), pair[colon + 1..].into()))
+}
+
+/// The JWT by which a request is to be identified, if any.
+pub fn jwt(catalog: &Catalog, headers: &HeaderMap, peer: Peer) -> Option<Vec<u8>> {
+    if uses_session(headers, peer) {
+        return None;
+    }
+    let password = || basic_credentials(headers).filter(|(name, it)| is_token(catalog, name, it)).map(|(_, it)| it);
+    authorization(headers, "bearer").map(Vec::from).or_else(password)
 }
 
 /// Without a path, the cookie is for the directory of the login route, wherever a proxy has put that.
@@ -123,21 +142,12 @@ fn cookie(peer: Peer, value: &str, lifetime: &str) -> [(HeaderName, String); 1] 
 }
 
 pub fn describe(user: &User) -> serde_json::Value {
-    serde_json::json!({"name": user.name, "tags": user.tags, "is_internal_user": true})
+    serde_json::json!({"name": user.name, "tags": user.tags, "is_internal_user": user.token.is_none()})
 }
 
-pub fn log_in(
-    catalog: &Catalog,
-    sessions: &mut Sessions,
-    now: Time,
-    input: &Input,
-    headers: &HeaderMap,
-    peer: Peer,
-) -> Reply {
-    let (name, password) = (input.required_text("username")?, input.required_text("password")?);
-    let user = by_password(catalog, name.as_bytes(), password.as_bytes(), headers, peer.remote)?;
-    let token = sessions.open(&user, now)?;
-    Ok((cookie(peer, &token, ""), axum::Json(describe(&user))).into_response())
+pub fn open_session(user: &Arc<User>, sessions: &mut Sessions, now: Time, peer: Peer) -> Reply {
+    let token = sessions.open(user, now)?;
+    Ok((cookie(peer, &token, ""), axum::Json(describe(user))).into_response())
 }
 
 pub fn log_out(sessions: &mut Sessions, headers: &HeaderMap, peer: Peer) -> Reply {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::amqp::Name;
+use crate::catalog::Token;
 
 /// The most queues that one question names, so that it fits a frame.
 pub const QUEUES_PER_QUESTION: usize = 16_384;
@@ -79,6 +80,9 @@ pub enum Repair {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Caller {
     pub user: ExactName,
+    /// If the user has logged in with a token, all that it grants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<Token>,
     /// The variable parts of the path, under their names in the route.
     pub parts: Vec<(String, ExactName)>,
     pub query: Map<String, Value>,

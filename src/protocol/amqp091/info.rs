@@ -1,6 +1,9 @@
 //! What is known of a connection from its socket and its handshake.
 
+use std::sync::Arc;
+
 use crate::amqp::{Name, OwnedTable, Table, Value};
+use crate::catalog::Token;
 use crate::protocol::socket::SocketInfo;
 use crate::time::Time;
 
@@ -14,6 +17,8 @@ pub struct ConnectionInfo {
     pub properties: OwnedTable,
     /// The user and the SASL mechanism, once the client has logged in.
     pub login: Option<(Name, &'static str)>,
+    /// Its latest token, if it has logged in with one.
+    pub token: Option<Arc<Token>>,
     /// The creator of the link that it belongs to, if it is [one of the broker's own](crate::protocol::LocalLink).
     pub link_user: Option<Name>,
     pub channel_max: u16,
@@ -32,6 +37,7 @@ impl ConnectionInfo {
             connected_at: now,
             properties: OwnedTable::default(),
             login: None,
+            token: None,
             link_user: None,
             channel_max: 0,
             heartbeat: 0,

@@ -25,6 +25,8 @@ pub struct ConnectionReport {
     pub properties: OwnedTable,
     pub mechanism: &'static str,
     pub user: Name,
+    /// It has logged in with a token, so `user` is no stored user.
+    pub has_token: bool,
     pub vhost: Name,
     pub frame_max: usize,
     pub channel_max: u16,
@@ -98,6 +100,7 @@ fn report_connection(connection: &Connection, shard: &ShardContext) -> Option<Ar
         properties,
         mechanism,
         user,
+        has_token: client.login.token.is_some(),
         vhost: shard.catalog.vhost(client.login.vhost)?.definition.name.clone(),
         frame_max: connection.frame_max(),
         channel_max,

@@ -91,6 +91,9 @@ impl Connection {
         if let Some(reason) = reason {
             self.fail(&ReplyCode::ConnectionForced.because(reason), NO_METHOD, cx);
             self.set_close_deadline(cx);
+        } else if self.info.token.is_some() {
+            // The wall clock may have jumped.
+            self.arm_timer(cx);
         }
     }
 

@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 
+use super::token::TokenWait;
 use super::{Connection, Phase};
 use crate::amqp::frame::{ContentHeader, FRAME_MAX, FRAME_MAX_MIN, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, ReplyCode, Table, TableBuilder, Value, text};
+use crate::catalog::{claimed_name, is_jwt};
 use crate::client::login::{self, Credentials};
 use crate::client::{Client, ClientOptions};
 use crate::context::events::{Asker, Event};
@@ -110,8 +112,30 @@ impl Connection {
             _ => password_credentials(mechanism, start.response.0),
         };
         let claimed = if let Some(Credentials::Password { user, .. }) = credentials { user } else { &[] };
+        let claimed = Name::from(claimed_name(claimed));
         let credentials = credentials.ok_or_else(|| "the credentials are malformed".to_owned());
-        match credentials.and_then(|it| login::authenticate(&cx.shard.catalog, it, self.info.socket.remote.ip())) {
+        let user = credentials.and_then(|it| login::authenticate(&cx.shard.catalog, it, self.info.socket.remote.ip()));
+        // A stored user's own password may look like a token, so that is tried first.
+        if user.is_err()
+            && mechanism != "EXTERNAL"
+            && let Some(Credentials::Password { password, .. }) = password_credentials(mechanism, start.response.0)
+            && is_jwt(password)
+            && self.check_token(password, TokenWait::Login(mechanism), cx)
+        {
+            return Ok(());
+        }
+        self.finish_login(user, &claimed, mechanism, cx)
+    }
+
+    /// `user` has the cause, if the login is refused. `claimed` is the name that the client gave.
+    pub(super) fn finish_login(
+        &mut self,
+        user: Result<Name, String>,
+        claimed: &[u8],
+        mechanism: &'static str,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Exception> {
+        match user {
             Ok(user) => {
                 self.announce_login("user.authentication.success", &user, mechanism, cx);
                 (self.info.login, self.phase) = (Some((user, mechanism)), Phase::Tuning);
@@ -124,7 +148,7 @@ impl Connection {
             }
             Err(cause) => {
                 tracing::warn!(connection = self.info.name, cause, "login refused");
-                self.announce_login("user.authentication.failure", &claimed[..claimed.len().min(255)], mechanism, cx);
+                self.announce_login("user.authentication.failure", claimed, mechanism, cx);
                 if !self.writer.capabilities.authentication_failure_close {
                     self.enter(Phase::Finished, cx);
                     return Ok(());
@@ -182,9 +206,9 @@ impl Connection {
             connection_name: self.info.name.clone(),
             properties_max: PropertiesMax(self.writer.frame_max - ContentHeader::basic(0, &[]).wire_len()),
             live_prefetch: self.info.properties.view().get("product") == Some("py-amqp".into()),
-            is_link: self.info.link_user.as_ref() == Some(user),
+            is_link: self.info.link_user.as_ref() == Some(user) && self.info.token.is_none(),
         };
-        let client = Client::open(self.id(), user, vhost, options, cx.shard)?;
+        let client = Client::open(self.id(), user, self.info.token.clone(), vhost, options, cx.shard)?;
         self.announce_connection(&client, true, cx);
         self.client = Some(client);
         tracing::debug!(connection = self.info.name, user = &*text(user), vhost = &*text(vhost), "connection opened");

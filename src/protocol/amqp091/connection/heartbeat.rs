@@ -1,4 +1,5 @@
-//! A connection's one timer. It sends heartbeats, and ends a connection whose client is silent or too slow.
+//! A connection's one timer. It sends heartbeats, and ends a connection whose client is silent or too slow, or
+//! whose token has expired.
 
 use std::time::Duration;
 
@@ -63,6 +64,7 @@ impl Connection {
 
     pub(super) fn arm_timer(&mut self, cx: &mut Context<'_>) {
         let deadline = self.liveness.deadline.min(self.write_deadline()).min(self.read_deadline());
+        let deadline = deadline.min(self.token_deadline(cx));
         cx.services.timers.arm(self.id(), &mut self.liveness.armed, deadline);
     }
 
@@ -73,6 +75,7 @@ impl Connection {
     pub fn on_timer(&mut self, cx: &mut Context<'_>) {
         let now = cx.shard.now;
         self.liveness.armed = Time::NEVER;
+        self.close_if_token_expired(cx);
         // While we choose not to read, silence says nothing about the client, unless it is the one that is not reading.
         if self.socket_action() != SocketAction::Read && !self.writer.is_client_behind() {
             self.liveness.last_read = now;

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{Connection, Phase};
-use crate::amqp::frame::{self, ChannelFrames, Frame, Kind, PROTOCOL_HEADER};
+use crate::amqp::frame::{self, ChannelFrames, Frame, FrameError, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::{self, *};
 use crate::amqp::{Exception, ReplyCode, text};
 use crate::client::Channel;
@@ -25,7 +25,7 @@ impl Connection {
                 *bytes = &[];
                 return false;
             }
-            if self.writer.is_client_behind() {
+            if self.must_hold_input() {
                 return false;
             }
             cx.shard.budget.spend(1);
@@ -55,7 +55,7 @@ impl Connection {
             self.unread.tail(pool).extend_from_slice(bytes);
         }
         let has_frames = self.parked.next_ready().is_some() || (!self.unread.is_empty() && self.missing_bytes() == 0);
-        if has_frames && !self.writer.is_client_behind() {
+        if has_frames && !self.must_hold_input() {
             self.request_resume(cx);
         }
         self.continue_closing(cx);
@@ -72,7 +72,12 @@ impl Connection {
         if self.phase == Phase::Greeting {
             return PROTOCOL_HEADER.len().saturating_sub(bytes.len());
         }
-        if Frame::parse(bytes, self.writer.frame_max).is_err() { 0 } else { frame::missing(bytes) }
+        if self.parse_frame(bytes).is_err() { 0 } else { frame::missing(bytes) }
+    }
+
+    #[inline(always)]
+    fn parse_frame<'a>(&self, bytes: &'a [u8]) -> Result<Option<Frame<'a>>, FrameError> {
+        Frame::parse(bytes, self.writer.frame_max).or_else(|error| self.parse_long_renewal(bytes, error))
     }
 
     /// Completes the first frame that was kept from `bytes`, and handles it. False if it is not complete yet.
@@ -98,7 +103,7 @@ impl Connection {
             self.on_protocol_header(bytes.get(..PROTOCOL_HEADER.len())?, cx);
             return Some(PROTOCOL_HEADER.len());
         }
-        let frame = match Frame::parse(bytes, self.writer.frame_max) {
+        let frame = match self.parse_frame(bytes) {
             Ok(frame) => frame?,
             Err(error) => {
                 // There is no telling where the next frame starts, so the reply cannot be awaited.
@@ -217,8 +222,7 @@ impl Connection {
             (Phase::Starting, Method::ConnectionStartOk(start)) => self.on_start_ok(start, cx)?,
             (Phase::Tuning, Method::ConnectionTuneOk(tune)) => self.on_tune_ok(tune)?,
             (Phase::Opening, Method::ConnectionOpen(open)) => self.on_open(open.vhost, cx)?,
-            // A password is checked at login and does not expire, so there is nothing to renew.
-            (Phase::Running, Method::ConnectionUpdateSecret(_)) => self.send(0, ConnectionUpdateSecretOk {}, cx),
+            (Phase::Running, Method::ConnectionUpdateSecret(update)) => self.on_update_secret(update.secret.0, cx),
             (_, Method::ConnectionClose(close)) => {
                 tracing::debug!(connection = self.info.name, reason = &*text(close.text), "closed by the client");
                 self.on_close(cx);

@@ -1,16 +1,19 @@
 //! One AMQP connection: the phase that it is in, and when it may read and write.
 //!
-//! Its children have the [`handshake`], the handling of [`input`], the [`heartbeat`]s and deadlines, and [`closing`].
+//! Its children have the [`handshake`], the handling of [`input`], the [`heartbeat`]s and deadlines, its [`token`],
+//! and [`closing`].
 
 mod closing;
 mod handshake;
 mod heartbeat;
 mod input;
+mod token;
 
 use std::mem;
 
 use self::closing::Teardown;
 use self::heartbeat::Liveness;
+use self::token::TokenWait;
 use super::channel::{AmqpChannel, ChannelContext};
 use super::channels::Channels;
 use super::info::ConnectionInfo;
@@ -83,6 +86,7 @@ pub struct Connection {
     /// It is in the list of connections to resume.
     is_resume_requested: bool,
     pauses: Pauses,
+    token_wait: Option<Box<TokenWait>>,
     writer: FrameWriter,
 
     liveness: Liveness,
@@ -115,6 +119,7 @@ impl Connection {
             parked: ParkedFrames::default(),
             is_resume_requested: false,
             pauses: Pauses::default(),
+            token_wait: None,
             writer: FrameWriter::new(id, token, handshake::FRAME_MAX_BEFORE_LOGIN),
             liveness: Liveness::new(cx.shard.now, time_left),
             teardown: Teardown::default(),
@@ -209,6 +214,7 @@ impl Connection {
         self.writer.is_slice_requested = false;
         self.grant_due_credit(cx);
         self.continue_withholding(cx);
+        self.continue_review(cx);
         if self.pauses.backlog == 0
             && let Some(number) = self.writer.to_continue.pop_front()
         {
@@ -274,6 +280,10 @@ impl Connection {
             self.channels.remove(number);
             cx.shard.meters.churn.channels_closed += 1;
         }
+        if self.token_wait.is_some() {
+            // A review may have waited for it.
+            self.writer.request_slice(cx.services);
+        }
         if self.parked.has_channel(number) {
             self.parked.mark_ready(number);
             self.request_resume(cx);
@@ -303,6 +313,7 @@ impl Connection {
             ConnectionEvent::Resume(PauseReason::Alarm) => self.unblock(cx),
             ConnectionEvent::Close(reason) => self.fail(&reason, NO_METHOD, cx),
             ConnectionEvent::Admission(verdict) => self.on_admission(verdict, cx),
+            ConnectionEvent::TokenChecked(verdict) => self.on_token_checked(verdict, cx),
             ConnectionEvent::Released => self.on_released(cx),
         }
     }
@@ -366,12 +377,15 @@ impl Connection {
             Phase::Finished if self.writer.buffer.is_empty() => SocketAction::Finish,
             Phase::Finished => SocketAction::Read,
             _ if self.is_blocked() && self.parked.is_full() => SocketAction::Blocked,
-            _ if self.is_resume_requested || self.parked.is_full() || self.writer.is_client_behind() => {
-                SocketAction::Wait
-            }
+            _ if self.is_resume_requested || self.parked.is_full() || self.must_hold_input() => SocketAction::Wait,
             Phase::Running if self.pauses.backlog > 0 => SocketAction::Wait,
             _ => SocketAction::Read,
         }
+    }
+
+    #[inline]
+    fn must_hold_input(&self) -> bool {
+        self.writer.is_client_behind() || self.token_wait.is_some()
     }
 
     fn flush_confirms(&mut self, cx: &mut Context<'_>) {
@@ -428,7 +442,7 @@ impl Connection {
         self.cancel_move();
         let is_tied =
             self.phase != Phase::Running || self.is_blocked() || self.channels.iter().any(Channel::is_routing);
-        let token = self.writer.token.filter(|_| !is_tied)?;
+        let token = self.writer.token.filter(|_| !is_tied && self.token_wait.is_none())?;
         self.disarm_timer(cx);
         self.affinity()?.note_move(cx.shard.now);
         self.moves.has_moved = true;
