@@ -9,14 +9,16 @@ declare -A pytest_folders=(
   [cluster]=tests/conformance/cluster
   [streams]=tests/conformance/streams
   [links]=tests/conformance/links
+  [tokens]=tests/conformance/tokens
+  [oauth]=tests/oauth
   [api]=tests/management
   [peers]=tests/cluster
   [ops]=tests/ops
   [python]=tests/python
 )
-all_parts=(amqp management streams links cluster peers api python node ops console)
+all_parts=(amqp management streams links tokens oauth cluster peers api python node ops console)
 # These start all the brokers that they need.
-own_brokers=(links cluster peers)
+own_brokers=(links tokens oauth cluster peers)
 # Only these run in the layout `nodes`.
 through_a_node=(amqp management streams)
 # Only this one runs in the layout `mirrored`.

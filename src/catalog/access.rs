@@ -2,14 +2,13 @@
 //!
 //! These are only the values. `authorizer.rs` says which permission each operation needs.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use md5::Md5;
 use sha2::{Digest, Sha256, Sha512};
 
-use super::{Pattern, Token, VhostRecord};
+use super::{Pattern, Right, Token};
 use crate::amqp::Name;
 
 const SALT_LEN: usize = 4;
@@ -109,12 +108,9 @@ pub struct User {
 }
 
 impl User {
-    /// Whether the user has permissions in a vhost, even if they allow nothing.
-    pub fn is_member_of(&self, vhost: &VhostRecord) -> bool {
-        match &self.token {
-            Some(token) => token.opens(&vhost.definition.name),
-            None => vhost.permissions.contains_key(&self.name),
-        }
+    /// The user that the HTTP API takes the holder of a token for.
+    pub fn holding(token: Arc<Token>) -> Self {
+        Self { name: token.user.as_str().into(), tags: token.tags.clone(), token: Some(token), ..Self::default() }
     }
 
     pub fn has_tag(&self, tag: &str) -> bool {
@@ -124,23 +120,6 @@ impl User {
     /// The well-known default user is safe only because it cannot log in from elsewhere.
     pub fn is_loopback_only(&self) -> bool {
         &*self.name == b"guest"
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Right {
-    Configure,
-    Write,
-    Read,
-}
-
-impl fmt::Display for Right {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Configure => "configure",
-            Self::Write => "write",
-            Self::Read => "read",
-        })
     }
 }
 

@@ -30,6 +30,7 @@ mod queue_settings;
 mod records;
 mod replica;
 mod replication;
+mod right;
 mod route;
 #[cfg(test)]
 mod rows;
@@ -44,7 +45,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use self::access::{Hashing, LimitCounter, LimitPermit, Password, Permission, Right, TopicPermission, User};
+pub use self::access::{Hashing, LimitCounter, LimitPermit, Password, Permission, TopicPermission, User};
 pub use self::authorizer::Authorizer;
 pub use self::changes::Changes;
 pub use self::codec::{load, stored_queues};
@@ -68,6 +69,7 @@ pub use self::replica::{
     put_outcome, read_outcome, recovery_writes,
 };
 pub use self::replication::{LeaderRequest, MEMBERS_MAX, Replication};
+pub use self::right::Right;
 pub use self::route::Routed;
 pub use self::route::{Routing, RoutingInput};
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::access::{Permission, TopicPermission};
+use super::access::{Permission, TopicPermission, User};
 use super::bindings::Bindings;
 use super::definition::{Exchange, Queue, Vhost};
 use super::mirroring::Mirroring;
@@ -31,6 +31,14 @@ pub struct VhostRecord {
 }
 
 impl VhostRecord {
+    /// Whether the user has permissions here, even if they allow nothing.
+    pub fn has_member(&self, user: &User) -> bool {
+        match &user.token {
+            Some(token) => token.opens(&self.definition.name),
+            None => self.permissions.contains_key(&user.name),
+        }
+    }
+
     /// The policy in force for an exchange. Operator policies do not apply to exchanges.
     pub fn exchange_policy(&self, name: &[u8]) -> Option<&Arc<Policy>> {
         self.highest_policy(|policy| !policy.is_operator && policy.applies_to_exchange(name))

@@ -2,11 +2,9 @@
 //!
 //! A holder's rights come from the token alone. A stored user of the same name is somebody else.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Right, User};
+use super::Right;
 use crate::time::WallTime;
 
 /// The most bytes that a JWT may have. It must fit in a frame before the login.
@@ -86,12 +84,6 @@ impl Wildcard {
 }
 
 impl Token {
-    /// The user that the HTTP API takes its holder for.
-    pub fn holder(self: Arc<Self>) -> Arc<User> {
-        let (name, tags) = (self.user.as_str().into(), self.tags.clone());
-        Arc::new(User { name, tags, token: Some(self), ..User::default() })
-    }
-
     pub fn expires_at(&self) -> WallTime {
         WallTime(self.expiry)
     }

@@ -91,7 +91,7 @@ pub(super) fn open_vhost(
     let (key, vhost) = found.ok_or_else(|| ReplyCode::NotAllowed.because(format!("vhost {} not found", text(name))))?;
     let is_allowed = match &token {
         Some(token) => token.opens(name),
-        None => user.is_empty() || catalog.users.get(user).is_some_and(|user| user.is_member_of(vhost)),
+        None => user.is_empty() || catalog.users.get(user).is_some_and(|user| vhost.has_member(user)),
     };
     if !is_allowed {
         return Err(ReplyCode::NotAllowed.because(access_refused(name, user)));

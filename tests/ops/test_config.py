@@ -232,11 +232,13 @@ def test_packaged_file_and_the_manual_have_every_key(tmp_path):
 def test_each_line_of_the_packaged_file_can_be_uncommented_alone(start, authority, tmp_path):
     packaged = (PROJECT / "packaging/leveret.toml").read_text().replace("/etc/leveret/", "")
     packaged = re.sub(r"[\d.]+:\d{4,}", "127.0.0.1:0", packaged).replace('"2,3"', '"all"')
+    packaged = packaged.replace("login.example.com", "127.0.0.1:0")
     definitions(tmp_path, queues=[])
-    # Only the settings for TLS depend on others. Those of a cluster have the next test.
+    # Only the settings for TLS and OAuth 2 depend on others. Those of a cluster have the next test.
     needs = {
         r"amqps|https|tls\.": "amqps|tls.certificate|tls.key",
         r"tls\.(require|user_from)": "tls.client_ca",
+        r"oauth\.": "oauth.issuer|oauth.audience|oauth.jwks_url",
     }
     keys = re.findall(rf"(?m)^#(?!{CLUSTER_KEYS})(\S+) =", packaged)
     assert len(keys) > 15 and "level" in keys

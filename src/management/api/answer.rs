@@ -12,6 +12,7 @@ use super::{
     channels, cluster, connections, consumers, drops, exchanges, links, nodes, overview, peek, queues, repair, streams,
     vhosts,
 };
+use crate::catalog::User;
 use crate::management::groups;
 use crate::management::http::error::{Error, Result};
 use crate::management::http::input::Input;
@@ -42,7 +43,7 @@ pub async fn answer(node: Arc<Node>, question: Question) -> Result<Vec<u8>> {
 /// The request as the asking node had it.
 fn restore(node: Arc<Node>, topic: &Topic, Caller { user, token, parts, query }: Caller) -> Result<ApiRequest> {
     let user = match token {
-        Some(token) => Some(Arc::new(token).holder()),
+        Some(token) => Some(Arc::new(User::holding(token.into()))),
         None => node.catalog().users.get(&user.0).cloned(),
     };
     let user = user.ok_or_else(|| Error::refused("the user has been deleted"))?;

@@ -72,7 +72,7 @@ fn find_route(node: &Node, method: &Method, path: &str) -> Result<(&'static Rout
 fn check_vhost(request: &ApiRequest, route: &Route) -> Result<()> {
     let Some(name) = request.optional("vhost") else { return Ok(()) };
     let catalog = request.node.catalog();
-    let is_member = catalog.vhost_named(name).is_some_and(|vhost| request.user.is_member_of(vhost));
+    let is_member = catalog.vhost_named(name).is_some_and(|vhost| vhost.has_member(&request.user));
     let outsider = if route.role == Role::Policymaker { Role::Administrator } else { Role::Monitoring };
     if !is_member && !request.is(outsider) {
         return Err(Error::refused(format!("access to vhost '{name}' refused for user '{}'", request.user.name)));

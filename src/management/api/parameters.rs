@@ -107,7 +107,7 @@ pub async fn put(request: ApiRequest) -> Reply {
     let invalid = |mistake| Error::bad(format!("invalid {component} '{name}': {mistake}"));
     let parameter = {
         let catalog = request.node.catalog();
-        let is_open = |vhost: &Name| catalog.vhost_named(vhost).is_some_and(|it| request.user.is_member_of(it));
+        let is_open = |vhost: &Name| catalog.vhost_named(vhost).is_some_and(|it| it.has_member(&request.user));
         if let Some(closed) =
             settings::check(&component, &vhost, value).map_err(invalid)?.iter().find(|it| !is_open(it))
         {

@@ -90,7 +90,7 @@ impl ApiRequest {
         }
         let sees_all = self.is(Role::Monitoring);
         let all = catalog.vhost_keys.values().filter_map(|key| Some((*key, catalog.vhost(*key)?)));
-        all.filter(|(_, vhost)| sees_all || self.user.is_member_of(vhost)).collect()
+        all.filter(|(_, vhost)| sees_all || vhost.has_member(&self.user)).collect()
     }
 
     /// The user in the path.

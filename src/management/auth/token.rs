@@ -23,6 +23,6 @@ pub async fn admit(verifier: &Verifier, jwt: &[u8], remote: SocketAddr) -> Resul
         tracing::warn!(cause, from = %remote.ip().to_canonical(), "refused an HTTP login");
         Error::refused("the token was refused; the broker's log says why")
     })?;
-    let user = token.holder();
+    let user = Arc::new(User::holding(token));
     Role::Management.check(&user).map(|()| user)
 }

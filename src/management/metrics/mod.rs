@@ -71,7 +71,7 @@ async fn guarded_per_object(
 ) -> Response {
     let reply = async {
         node.catch_up();
-        Role::Monitoring.check(&*node.identify(&headers, peer)?)?;
+        Role::Monitoring.check(&*node.identify(&headers, peer).await?)?;
         scrape(&node, true).await
     };
     finish(reply.await, login::is_from_page(&headers))

@@ -2,8 +2,7 @@
 
 use std::fmt::Display;
 
-use super::token::TokenWait;
-use super::{Connection, Phase};
+use super::{Connection, Phase, TokenWait};
 use crate::amqp::frame::{ContentHeader, FRAME_MAX, FRAME_MAX_MIN, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Name, ReplyCode, Table, TableBuilder, Value, text};

@@ -13,7 +13,6 @@ use std::mem;
 
 use self::closing::Teardown;
 use self::heartbeat::Liveness;
-use self::token::TokenWait;
 use super::channel::{AmqpChannel, ChannelContext};
 use super::channels::Channels;
 use super::info::ConnectionInfo;
@@ -63,6 +62,19 @@ struct Pauses {
     alarm: u32,
     peer_alarm: u32,
     backlog: u32,
+}
+
+/// What a connection's input waits for, after it has sent a token.
+#[derive(Clone, Copy, Debug)]
+enum TokenWait {
+    /// The verdict on a login by this mechanism.
+    Login(&'static str),
+    Renewal,
+    /// A new token has other rights. The channels are held to them one by one, from this number and consumer on.
+    Review {
+        channel: usize,
+        consumer: usize,
+    },
 }
 
 /// Whether a connection has left the reactor that accepted it.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::handshake::FRAME_MAX_BEFORE_LOGIN;
-use super::{Connection, Phase};
+use super::{Connection, Phase, TokenWait};
 use crate::amqp::frame::{Frame, FrameError};
 use crate::amqp::method::{ConnectionStartOk, ConnectionUpdateSecret, ConnectionUpdateSecretOk};
 use crate::amqp::{Exception, ReplyCode};
@@ -18,19 +18,6 @@ use crate::time::Time;
 
 /// How a method frame of channel 0 begins.
 const CONNECTION_METHOD: [u8; 3] = [1, 0, 0];
-
-/// What the connection's input waits for.
-#[derive(Clone, Copy, Debug)]
-pub enum TokenWait {
-    /// The verdict on a login by this mechanism.
-    Login(&'static str),
-    Renewal,
-    /// A new token has other rights. The channels are held to them one by one, from this number and consumer on.
-    Review {
-        channel: usize,
-        consumer: usize,
-    },
-}
 
 impl Connection {
     /// Returns whether tokens are in use here, and this one is on its way.

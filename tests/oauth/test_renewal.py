@@ -1,0 +1,72 @@
+"""The end of a token on an open connection, and what a new one changes."""
+
+import time
+
+import pytest
+
+from tokens import EVERYTHING, refused, update_secret
+from wire import ConnectionClosed
+
+
+def test_an_idle_connection_ends_with_its_token_and_gives_its_messages_back(broker, issuer):
+    owner, end = broker.log_in("guest", "guest"), time.time() + 3.5
+    queue = owner.queue()
+    ch = broker.log_in(issuer.token(*EVERYTHING, exp=end))
+    ch.consume(queue)
+    owner.put(queue, "held")
+    ch.delivery()
+    with pytest.raises(ConnectionClosed, match="320.*the token has expired"):
+        ch.connection.wait_for_close()
+    assert time.time() > end - 0.05
+    assert owner.take(queue).text == "held" and owner.consumers(queue) == 0
+
+
+def test_a_new_token_may_end_sooner(broker, issuer):
+    ch = broker.log_in(issuer.token(*EVERYTHING))
+    update_secret(ch, issuer.token(*EVERYTHING, exp=time.time() + 2))
+    with refused(320):
+        ch.connection.wait_for_close()
+
+
+def test_update_secret_refuses_what_a_login_would(broker, issuer):
+    changes = {"exp": time.time() - 1}, {"exp": None}, {"nbf": time.time() + 600}, {"iss": "other"}
+    secrets = [issuer.token(*EVERYTHING, **change) for change in changes]
+    for secret in *secrets, issuer.token("read:elsewhere/*"), "guest", "":
+        ch = broker.log_in(issuer.token(*EVERYTHING))
+        with refused(530):
+            update_secret(ch, secret)
+
+
+def test_a_narrower_token_cancels_just_the_consumers_that_it_forbids(broker, issuer):
+    owner, ch = broker.log_in("guest", "guest"), broker.log_in(issuer.token(*EVERYTHING))
+    kept, lost, other = owner.queue(), owner.queue(), ch.connection.channel(7)
+    ch.consume(kept)
+    tags = {it: [it.consume(lost) for _ in range(150)] for it in (ch, other)}
+    update_secret(ch, issuer.token(f"read:*/{kept}"))
+    assert {it: [cancel.consumer_tag for cancel in it.pending("basic.cancel")] for it in tags} == tags
+    owner.put(lost, "secret")
+    owner.put(kept, "public")
+    assert ch.delivery().text == "public"
+    assert (owner.depth(lost), owner.consumers(lost)) == (1, 0)
+
+
+@pytest.mark.parametrize("narrower", ["write:*/amq.direct/*", "write:*/amq.topic/us.*"])
+def test_a_narrower_token_holds_for_the_very_next_publish(broker, issuer, narrower):
+    ch = broker.log_in(issuer.token("write:*/*/*"))
+    assert ch.publish("amq.topic", "eu.order")
+    ch.connection.control.send("connection.update-secret", new_secret=issuer.token(narrower), reason="")
+    with refused():
+        ch.publish("amq.topic", "eu.order")
+
+
+def test_renewals_under_traffic_lose_nothing(broker, issuer):
+    """On two reactors the queue is on the other one."""
+    tokens = [issuer.token(*EVERYTHING), issuer.token(*EVERYTHING, "tag:management")]
+    ch = broker.log_in(tokens[0])
+    queue = ch.queue()
+    ch.consume(queue, no_ack=True)
+    for number in range(100):
+        ch.put(queue, str(number), wait=False)
+        ch.connection.control.send("connection.update-secret", new_secret=tokens[number // 2 % 2], reason="")
+    assert [int(message.text) for message in ch.deliveries(100)] == list(range(100))
+    assert len(ch.connection.control.pending("connection.update-secret-ok")) == 100
