@@ -104,6 +104,12 @@ def test_only_an_administrators_token_makes_a_link(broker, issuer):
     assert broker.http("PUT", route, shovel, issuer.token("tag:administrator", *EVERYTHING)).status_code == 201
     ch.put(source, "m")
     assert ch.take(destination).text == "m"
+    imported = {"vhost": "/", "component": "shovel", "name": "by-token", "value": shovel["value"]}
+    assert broker.http("DELETE", route).ok
+    assert broker.http("POST", "definitions", {"parameters": [imported]}, issuer.token("tag:administrator")).ok
+    ch.put(source, "n")
+    while ch.take(destination).text != "n":
+        pass  # the first link may have ended before its ack
     assert broker.http("PUT", route, shovel).ok
     assert broker.http("GET", route, token=policymaker).status_code == 404
     assert broker.http("DELETE", route).ok

@@ -33,7 +33,9 @@ fn document(request: &ApiRequest) -> Result<&[u8]> {
 }
 
 fn plan_request(request: &ApiRequest) -> Result<Plan> {
-    Import::plan(document(request)?, &request.node.catalog(), request.optional("vhost"), request.node.definitions_limit)
+    // The holder of a token is no stored user, so the links get the broker's own rights.
+    let (target, importer) = (request.optional("vhost"), request.user.token.is_none().then_some(&request.user.name));
+    Import::plan(document(request)?, &request.node.catalog(), target, importer, request.node.definitions_limit)
 }
 
 /// It has a route of its own, since a broker that did not know a query parameter for it would import the file.
