@@ -32,6 +32,6 @@ def own_issuer(tmp_path):
 def start(own_issuer, tmp_path):
     """Starts a broker that is the test's own. By default it trusts `own_issuer`."""
     with ExitStack() as stack:
-        yield lambda config=None: stack.enter_context(
-            TrustingBroker(tmp_path, own_issuer.config() if config is None else config)
+        yield lambda config=None, **options: stack.enter_context(
+            TrustingBroker(tmp_path, own_issuer.config() if config is None else config, **options)
         )

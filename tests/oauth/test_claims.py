@@ -4,6 +4,7 @@ import base64
 import hmac
 import json
 import time
+import tomllib
 
 import jwt
 import pytest
@@ -105,6 +106,13 @@ def test_no_token_reaches_the_log_or_an_error(start, own_issuer):
 
 def test_without_the_table_no_token_is_taken(start, own_issuer):
     assert not start("").admits(own_issuer.token(*SCOPES))
+
+
+def test_the_settings_may_come_from_the_environment(start, own_issuer):
+    table = tomllib.loads(own_issuer.config())["oauth"]
+    broker = start("", env={f"LEVERET_OAUTH_{key.upper()}": value for key, value in table.items()})
+    token = own_issuer.token("tag:administrator")
+    assert "guest" in broker.admin("list", "users", env={"LEVERET_USER": "any", "LEVERET_PASSWORD": token})
 
 
 def test_bad_settings_stop_the_start(tmp_path, issuer):

@@ -1,9 +1,11 @@
 """The end of a token on an open connection, and what a new one changes."""
 
+import os
 import time
 
 import pytest
 
+from test_clock import WallClock
 from tokens import EVERYTHING, refused, update_secret
 from wire import ConnectionClosed
 
@@ -70,3 +72,27 @@ def test_renewals_under_traffic_lose_nothing(broker, issuer):
         ch.connection.control.send("connection.update-secret", new_secret=tokens[number // 2 % 2], reason="")
     assert [int(message.text) for message in ch.deliveries(100)] == list(range(100))
     assert len(ch.connection.control.pending("connection.update-secret-ok")) == 100
+
+
+def test_a_token_ends_by_the_wall_clock_even_if_that_jumps(start, own_issuer, tmp_path):
+    clock = WallClock(tmp_path)
+    broker = start(env=clock.env)
+    short, long = (broker.log_in(own_issuer.token(*EVERYTHING, exp=time.time() + hours * 3600)) for hours in (1, 3))
+    clock.set(2)
+    with refused(320):
+        short.connection.wait_for_close()
+    long.sync()
+
+
+def test_a_connection_takes_its_token_to_another_reactor(start, own_issuer, monkeypatch):
+    core = min(os.sched_getaffinity(0))
+    monkeypatch.setenv("LEVERET_CORES", f"{core},{core}")
+    broker, token = start(env={"LEVERET_PLACEMENT": ""}), own_issuer.token(*EVERYTHING)
+    queue, ch = broker.log_in(token).queue(), broker.log_in(token)
+    while not any(it["reactor_moves"] for it in broker.http("GET", "connections").json()):
+        ch.put(queue, *"m" * 50, wait=False)
+        update_secret(ch, token)
+        time.sleep(0.05)
+    update_secret(ch, own_issuer.token(*EVERYTHING, exp=time.time() + 2))
+    with refused(320):
+        ch.connection.wait_for_close()

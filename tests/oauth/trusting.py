@@ -56,8 +56,8 @@ def bearer(token):
 
 
 class TrustingBroker(Broker):
-    def __init__(self, home, config):
-        super().__init__(home, 'log.level = "debug"\n' + config)
+    def __init__(self, home, config, **options):
+        super().__init__(home, 'log.level = "debug"\n' + config, **options)
         self.wire = harness.Broker(f"amqp://guest:guest@127.0.0.1:{self.ports['amqp']}/%2F")
 
     def stop(self):

@@ -17,10 +17,10 @@ macro_rules! command {
         #[argh(help_triggers("-h", "--help"))]
         pub struct $name {
             $($field)*
-            /// the broker's HTTP address (default: LEVERET_URL, or http://127.0.0.1:15672)
+            /// the broker's HTTP address (default: LEVERET_URL, or by the broker's own variables, or http://127.0.0.1:15672)
             #[argh(option, arg_name = "URL")]
             url: Option<String>,
-            /// who logs in (default: LEVERET_USER, or guest); the password is LEVERET_PASSWORD, or is asked for
+            /// who logs in (default: LEVERET_USER, or the first user); the password is LEVERET_PASSWORD, or is asked for
             #[argh(option, short = 'u', arg_name = "NAME")]
             user: Option<String>,
         }
@@ -44,8 +44,10 @@ fn all() -> String {
 #[derive(PartialEq, FromArgs)]
 #[argh(subcommand)]
 pub enum Command {
+    Ping(Ping),
     Status(Status),
     List(List),
+    Top(Top),
     Add(Add),
     Remove(Remove),
     Restart(Restart),
@@ -63,10 +65,22 @@ pub enum Command {
     Cluster(Cluster),
 }
 
+/// Exit with status 0 if the broker serves clients. It needs no login.
+#[derive(PartialEq, FromArgs)]
+#[argh(subcommand, name = "ping", help_triggers("-h", "--help"))]
+pub struct Ping {
+    /// the broker's HTTP or metrics address (default: LEVERET_URL, or by the broker's own variables)
+    #[argh(option, arg_name = "URL")]
+    pub url: Option<String>,
+}
+
 command! {
     /// Show the broker's version, listeners, totals and alarms.
     #[argh(subcommand, name = "status")]
     Status {
+        /// exit with status 1 if any node has an alarm
+        #[argh(switch)]
+        pub fail_on_alarm: bool,
         /// print JSON
         #[argh(switch)]
         pub json: bool,
@@ -79,7 +93,7 @@ command! {
     List {
         /// queues, exchanges, bindings, connections, channels, consumers, users, vhosts, permissions,
         /// topic-permissions, policies, operator-policies, vhost-limits, user-limits, shovels, federation-links,
-        /// parameters, drops or reactors
+        /// parameters, drops, stalls or reactors
         #[argh(positional)]
         pub kind: String,
         /// only those in this vhost
@@ -98,6 +112,29 @@ command! {
         #[argh(switch)]
         pub reverse: bool,
         /// print JSON
+        #[argh(switch)]
+        pub json: bool,
+    }
+}
+
+command! {
+    /// Watch the reactors, the slowest queues and consumers, and recent stalls, until Ctrl-C. Without a terminal, or with
+    /// --json, it prints them once.
+    #[argh(subcommand, name = "top")]
+    Top {
+        /// only the queues and consumers of this vhost
+        #[argh(option, short = 'p', arg_name = "NAME")]
+        pub vhost: Option<String>,
+        /// the time between two views (default 1)
+        #[argh(option, arg_name = "SECONDS", default = "1.0")]
+        pub interval: f64,
+        /// end after this many views
+        #[argh(option, short = 'n', arg_name = "NUMBER")]
+        pub count: Option<NonZeroU64>,
+        /// print one view, as --count 1 does
+        #[argh(switch)]
+        pub once: bool,
+        /// print each view as one line of JSON
         #[argh(switch)]
         pub json: bool,
     }

@@ -67,8 +67,8 @@ fn is_browser_under_foreign_name(headers: &HeaderMap) -> bool {
         && !authority.is_some_and(|it| is_local(it.host()))
 }
 
-fn admit(user: Arc<User>, headers: &HeaderMap, remote: SocketAddr) -> Result<Arc<User>> {
-    let is_loopback_only = user.token.is_none() && user.is_loopback_only();
+fn admit(catalog: &Catalog, user: Arc<User>, headers: &HeaderMap, remote: SocketAddr) -> Result<Arc<User>> {
+    let is_loopback_only = user.token.is_none() && catalog.node_settings.is_loopback_only(&user.name);
     if is_loopback_only && !remote.ip().to_canonical().is_loopback() {
         return Err(Error::refused(format!("user '{}' can only log in from localhost", user.name)));
     }
@@ -90,7 +90,7 @@ pub fn by_password(
     if user.is_none() {
         tracing::warn!(user = &*String::from_utf8_lossy(claimed_name(name)), from = %remote.ip().to_canonical(), "refused an HTTP login");
     }
-    admit(user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
+    admit(catalog, user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }
 
 /// Whether the request is to be identified by its session, and not by basic authentication.
@@ -108,7 +108,7 @@ pub fn identify(
 ) -> Result<Arc<User>> {
     if let Some(token) = token(headers, peer).filter(|_| is_from_page(headers)) {
         let user = sessions.resume(token, catalog, now);
-        return admit(user.ok_or_else(|| Error::refused("the session has ended"))?, headers, peer.remote);
+        return admit(catalog, user.ok_or_else(|| Error::refused("the session has ended"))?, headers, peer.remote);
     }
     let (name, password) = basic_credentials(headers).ok_or_else(|| Error::refused("not logged in"))?;
     by_password(catalog, &name, &password, headers, peer.remote)
@@ -164,7 +164,9 @@ mod tests {
     #[test]
     fn guest_is_admitted_from_loopback_only_however_that_is_spelt() {
         let guest = Arc::new(User { name: "guest".into(), tags: vec!["management".into()], ..User::default() });
-        let admits = |remote: &str| admit(guest.clone(), &HeaderMap::new(), remote.parse().unwrap()).is_ok();
+        let admits = |remote: &str| {
+            admit(&Catalog::default(), guest.clone(), &HeaderMap::new(), remote.parse().unwrap()).is_ok()
+        };
         assert_eq!(["127.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(admits), [true; 3]);
         assert_eq!(["192.0.2.1:1", "[::ffff:192.0.2.1]:1"].map(admits), [false; 2]);
     }

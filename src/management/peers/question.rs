@@ -39,6 +39,7 @@ pub enum Topic {
     Overview,
     Vhosts,
     Reactors,
+    Stalls,
     Exchanges,
     Queues { ids: Vec<u64>, is_single: bool },
     Peek { id: u64 },
@@ -82,7 +83,7 @@ pub struct Caller {
     pub user: ExactName,
     /// If the user has logged in with a token, all that it grants.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub token: Option<Token>,
+    pub token: Option<Box<Token>>,
     /// The variable parts of the path, under their names in the route.
     pub parts: Vec<(String, ExactName)>,
     pub query: Map<String, Value>,

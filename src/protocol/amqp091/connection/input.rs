@@ -220,7 +220,7 @@ impl Connection {
         };
         match (self.phase, method) {
             (Phase::Starting, Method::ConnectionStartOk(start)) => self.on_start_ok(start, cx)?,
-            (Phase::Tuning, Method::ConnectionTuneOk(tune)) => self.on_tune_ok(tune)?,
+            (Phase::Tuning, Method::ConnectionTuneOk(tune)) => self.on_tune_ok(tune, cx)?,
             (Phase::Opening, Method::ConnectionOpen(open)) => self.on_open(open.vhost, cx)?,
             (Phase::Running, Method::ConnectionUpdateSecret(update)) => self.on_update_secret(update.secret.0, cx),
             (_, Method::ConnectionClose(close)) => {
