@@ -21,6 +21,7 @@ mod single_publish;
 pub mod topology;
 mod transaction;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use self::affinity::Affinity;
@@ -67,6 +68,9 @@ pub struct Client {
 pub struct ClientOptions {
     /// For logs, and for the list of dropped messages.
     pub connection_name: String,
+    /// For audit lines: its address, and the name that it has given itself.
+    pub from: IpAddr,
+    pub own_name: Option<Name>,
     pub properties_max: PropertiesMax,
     /// A new prefetch also reaches the consumers that are running. Celery expects that.
     pub live_prefetch: bool,
@@ -101,6 +105,10 @@ impl Client {
             unfinished_bytes: 0,
             _permits: permits,
         })
+    }
+
+    pub fn vhost_name(&self) -> &Name {
+        &self.vhost_name
     }
 
     /// What its exclusive queues know it by.

@@ -17,6 +17,7 @@ use super::role::Role;
 use super::sessions::Sessions;
 use super::token::is_token;
 use crate::catalog::{Catalog, User, claimed_name};
+use crate::logging::target::CONNECTION_ERRORS;
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::http::listener::Peer;
 use crate::time::Time;
@@ -88,7 +89,8 @@ pub fn by_password(
 ) -> Result<Arc<User>> {
     let user = catalog.users.get(name).filter(|user| user.password.accepts(password)).cloned();
     if user.is_none() {
-        tracing::warn!(user = &*String::from_utf8_lossy(claimed_name(name)), from = %remote.ip().to_canonical(), "refused an HTTP login");
+        let (user, from) = (String::from_utf8_lossy(claimed_name(name)), remote.ip().to_canonical());
+        tracing::warn!(target: CONNECTION_ERRORS, user = &*user, %from, "refused an HTTP login");
     }
     admit(catalog, user.ok_or_else(|| Error::refused("wrong user name or password"))?, headers, remote)
 }

@@ -7,6 +7,7 @@ use tokio::sync::oneshot;
 
 use super::role::Role;
 use crate::catalog::{Catalog, User, is_jwt};
+use crate::logging::target::CONNECTION_ERRORS;
 use crate::management::http::error::{Error, Result};
 use crate::oauth::Verifier;
 
@@ -20,7 +21,7 @@ pub async fn admit(verifier: &Verifier, jwt: &[u8], remote: SocketAddr) -> Resul
     let (reply, verdict) = oneshot::channel();
     verifier.verify(jwt, move |verdict| drop(reply.send(verdict)));
     let token = verdict.await.map_err(|_| Error::unavailable("the broker is stopping"))?.map_err(|cause| {
-        tracing::warn!(cause, from = %remote.ip().to_canonical(), "refused an HTTP login");
+        tracing::warn!(target: CONNECTION_ERRORS, cause, from = %remote.ip().to_canonical(), "refused an HTTP login");
         Error::refused("the token was refused; the broker's log says why")
     })?;
     let user = Arc::new(User::holding(token));

@@ -5,7 +5,7 @@ use std::mem;
 use super::{Connection, Phase};
 use crate::amqp::frame::{self, ChannelFrames, Frame, FrameError, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::{self, *};
-use crate::amqp::{Exception, ReplyCode, text};
+use crate::amqp::{Exception, ReplyCode};
 use crate::client::Channel;
 use crate::protocol::Context;
 use crate::protocol::amqp091::channel::{AmqpChannel, is_publish_or_ack, method_of, method_of_content};
@@ -224,7 +224,7 @@ impl Connection {
             (Phase::Opening, Method::ConnectionOpen(open)) => self.on_open(open.vhost, cx)?,
             (Phase::Running, Method::ConnectionUpdateSecret(update)) => self.on_update_secret(update.secret.0, cx),
             (_, Method::ConnectionClose(close)) => {
-                tracing::debug!(connection = self.info.name, reason = &*text(close.text), "closed by the client");
+                self.log_closed_by_client(close.text);
                 self.on_close(cx);
             }
             _ => {

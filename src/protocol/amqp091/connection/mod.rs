@@ -7,6 +7,7 @@ mod closing;
 mod handshake;
 mod heartbeat;
 mod input;
+mod log;
 mod token;
 
 use std::mem;
