@@ -27,7 +27,7 @@ mod metrics;
 mod node;
 mod peers;
 mod probes;
-mod product;
+pub mod product;
 mod reactors;
 mod repair;
 mod stats;
