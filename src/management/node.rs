@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, mpsc};
 use std::time::Duration;
 
+use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -33,6 +34,7 @@ use crate::catalog::{
 };
 use crate::clock::{Clock, WallClock};
 use crate::cluster::{PeerState, View};
+use crate::context::meters::Logins;
 use crate::ids::{NodeNumber, QueueAddress, QueueId};
 use crate::links::Supervisor;
 use crate::links::client::Dialler;
@@ -84,6 +86,7 @@ pub struct Node {
     rates: Mutex<Rates>,
     sessions: Mutex<Sessions>,
     history: Mutex<History>,
+    logins: Mutex<Logins>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -148,6 +151,7 @@ impl Node {
             rates: Mutex::default(),
             sessions: Mutex::default(),
             history: Mutex::default(),
+            logins: Mutex::default(),
         }
     }
 
@@ -190,7 +194,12 @@ impl Node {
         finished
     }
 
-    /// The user who sent a request. A session means that a console is open, so the history is kept for its charts.
+    /// The logins over HTTP.
+    pub fn logins(&self) -> MutexGuard<'_, Logins> {
+        lock(&self.logins)
+    }
+
+    /// The user who sent a request.
     pub async fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
         if let Some(verifier) = &self.verifier {
             let jwt = login::jwt(&self.catalog(), headers, peer);
@@ -198,16 +207,20 @@ impl Node {
                 return token::admit(verifier, &jwt, peer.remote).await;
             }
         }
-        let now = self.clock.now();
-        let user = login::identify(&self.catalog(), &mut self.sessions(), now, headers, peer)?;
-        if login::uses_session(headers, peer) {
-            self.history().watch(now);
+        login::identify(&self.catalog(), &mut self.sessions(), self.clock.now(), headers, peer)
+    }
+
+    /// The same, to be called once for each request. One that has credentials counts as a login.
+    pub async fn log_in(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+        let user = self.identify(headers, peer).await;
+        if headers.contains_key(AUTHORIZATION) && !login::uses_session(headers, peer) {
+            self.logins().count(user.is_ok());
         }
-        Ok(user)
+        user
     }
 
     /// Opens a session. As everywhere, the password may be a token, and the name then does not count.
-    pub async fn log_in(&self, input: &Input, headers: &HeaderMap, peer: Peer) -> Reply {
+    pub async fn open_session(&self, input: &Input, headers: &HeaderMap, peer: Peer) -> Reply {
         let (name, password) =
             (input.required_text("username")?.as_bytes(), input.required_text("password")?.as_bytes());
         let verifier = self.verifier.as_ref().filter(|_| token::is_token(&self.catalog(), name, password));

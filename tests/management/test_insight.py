@@ -126,7 +126,8 @@ def test_a_queue_reports_its_waits_and_sorts_by_them(admin, vhost):
     assert sum(count for _, count in wait["buckets"]) == 2
     assert 0 < wait["p50"] <= wait["max"] == wait["buckets"][-1][0]
     slowest, idle = admin.get(vhost.path("queues"), sort="latency.wait.p99", sort_reverse="true")
-    assert (slowest["name"], idle["latency"]) == ("q", {"wait": None, "ack": None, "oldest_age": None})
+    assert slowest["name"] == "q"
+    has(idle["latency"], {"wait": None, "ack": None, "oldest_age": None, "oldest_unacked_age": None, "behind": 0})
 
 
 def test_reactors(admin, vhost):

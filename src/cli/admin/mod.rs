@@ -5,6 +5,7 @@ mod arguments;
 mod backup;
 mod change;
 mod cluster;
+mod history;
 mod import;
 mod log_level;
 mod migrate;

@@ -133,6 +133,7 @@ impl Connection {
         mechanism: &'static str,
         cx: &mut Context<'_>,
     ) -> Result<(), Exception> {
+        cx.shard.meters.logins.count(user.is_ok());
         match user {
             Ok(user) => {
                 self.announce_login("user.authentication.success", &user, mechanism, cx);
