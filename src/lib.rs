@@ -41,6 +41,7 @@ mod links;
 mod logging;
 mod management;
 mod message;
+mod oauth;
 mod protocol;
 mod queue;
 mod reactor;

@@ -2,14 +2,13 @@
 //!
 //! These are only the values. `authorizer.rs` says which permission each operation needs.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use md5::Md5;
 use sha2::{Digest, Sha256, Sha512};
 
-use super::Pattern;
+use super::{Pattern, Right, Token};
 use crate::amqp::Name;
 
 const SALT_LEN: usize = 4;
@@ -104,28 +103,18 @@ pub struct User {
     pub max_channels: Option<i64>,
     pub connections: LimitCounter,
     pub channels: LimitCounter,
+    /// Only the holder of a token has one, and is never in a catalog.
+    pub token: Option<Arc<Token>>,
 }
 
 impl User {
+    /// The user that the HTTP API takes the holder of a token for.
+    pub fn holding(token: Arc<Token>) -> Self {
+        Self { name: token.user.as_str().into(), tags: token.tags.clone(), token: Some(token), ..Self::default() }
+    }
+
     pub fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().any(|own| own == tag)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Right {
-    Configure,
-    Write,
-    Read,
-}
-
-impl fmt::Display for Right {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Configure => "configure",
-            Self::Write => "write",
-            Self::Read => "read",
-        })
     }
 }
 

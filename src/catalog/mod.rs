@@ -31,6 +31,7 @@ mod queue_settings;
 mod records;
 mod replica;
 mod replication;
+mod right;
 mod route;
 #[cfg(test)]
 mod rows;
@@ -39,12 +40,13 @@ pub mod samples;
 mod sharding;
 #[cfg(test)]
 mod tests;
+mod token;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use self::access::{Hashing, LimitCounter, LimitPermit, Password, Permission, Right, TopicPermission, User};
+pub use self::access::{Hashing, LimitCounter, LimitPermit, Password, Permission, TopicPermission, User};
 pub use self::authorizer::Authorizer;
 pub use self::changes::Changes;
 pub use self::codec::{load, stored_queues};
@@ -69,10 +71,12 @@ pub use self::replica::{
     put_outcome, read_outcome, recovery_writes,
 };
 pub use self::replication::{LeaderRequest, MEMBERS_MAX, Replication};
+pub use self::right::Right;
 pub use self::route::Routed;
 pub use self::route::{Routing, RoutingInput};
 #[cfg(test)]
 pub use self::tests::memory::CALLS as ALLOCATOR_CALLS;
+pub use self::token::{JWT_LEN_MAX, Literal, Scope, Token, Wildcard, claimed_name, is_jwt};
 pub use self::writer::homes::NodeFacts;
 pub use self::writer::{
     DefinitionCommand, DefinitionsWriter, DryRun, Expected, Job, MemberAction, MemberChange, NewNode, Outcome, Refusal,

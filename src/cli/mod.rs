@@ -10,6 +10,7 @@ mod cluster_settings;
 mod config_file;
 mod environment;
 mod log;
+mod oauth_settings;
 mod serve;
 mod settings;
 mod terminal;

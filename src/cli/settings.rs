@@ -10,6 +10,7 @@ use super::client_settings::{ConsumerTimeout, DefaultQueueType, LoopbackUsers};
 use super::cluster_settings::{ClusterSettings, NodeName, PeerTls, Peers, SecretText};
 use super::environment::variable;
 use super::log::LogSettings;
+use super::oauth_settings::OAuthSettings;
 use super::values::{Address, Cores, Size, SizeOrShare};
 use super::{Flags, config_file};
 use crate::catalog::NodeSettings;
@@ -45,6 +46,7 @@ struct ConfigFile {
     cluster_secret: Option<SecretText>,
     tls: Option<Tls>,
     peer_tls: Option<PeerTls>,
+    oauth: Option<OAuthSettings>,
     default_user: DefaultUser,
     log: LogSettings,
 }
@@ -208,6 +210,7 @@ pub fn configure(flags: Flags) -> Result<(Config, LogSettings), Error> {
     [config.amqps, config.https, config.metrics] = [file.amqps, file.https, file.metrics].map(|address| address?.0);
     config.tls = file.tls.map(|tls| tls.files(config_dir)).transpose()?;
     check_listeners(&config)?;
+    config.oauth = file.oauth.map(|oauth| oauth.resolve(config_dir)).transpose()?;
 
     config.cores = flags.cores.unwrap_or(file.cores).0;
     config.busy_poll = Duration::from_micros(flags.busy_poll.unwrap_or(file.busy_poll));

@@ -16,10 +16,11 @@ use serde_json::{Map, Value};
 use tokio::sync::Notify;
 
 use super::Setup;
-use super::auth::login;
 use super::auth::sessions::Sessions;
+use super::auth::{login, token};
 use super::event_queue::EventSender;
-use super::http::error::{Error, Result};
+use super::http::error::{Error, Reply, Result};
+use super::http::input::Input;
 use super::http::listener::Peer;
 use super::peers::{Peers, full_name};
 use super::reactors::Reactors;
@@ -38,6 +39,7 @@ use crate::ids::{NodeNumber, QueueAddress, QueueId};
 use crate::links::Supervisor;
 use crate::links::client::Dialler;
 use crate::logging::Actor;
+use crate::oauth::Verifier;
 use crate::queue::{Answer, Request};
 use crate::shard::report::MemoryReport;
 use crate::stalls::StallLog;
@@ -73,6 +75,7 @@ pub struct Node {
     pub started: Time,
     /// Absent while the event exchange is off.
     pub events: Option<EventSender>,
+    verifier: Option<Verifier>,
     links: Mutex<Supervisor>,
     are_commits_urgent: Arc<AtomicBool>,
     listeners: Vec<(&'static str, SocketAddr)>,
@@ -125,6 +128,7 @@ impl Node {
         let sink = events.as_ref().map(EventSender::sink);
         Self {
             events,
+            verifier: setup.verifier,
             links: Mutex::new(Supervisor::new(dialler, status, sink, setup.own_cores, link_bytes)),
             are_commits_urgent: setup.commits.is_urgent,
             name: setup.cluster.as_ref().map_or(NODE.into(), |(status, _)| full_name(&status.name).into()),
@@ -196,17 +200,35 @@ impl Node {
     }
 
     /// The user who sent a request.
-    pub fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+    pub async fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+        if let Some(verifier) = &self.verifier {
+            let jwt = login::jwt(&self.catalog(), headers, peer);
+            if let Some(jwt) = jwt {
+                return token::admit(verifier, &jwt, peer.remote).await;
+            }
+        }
         login::identify(&self.catalog(), &mut self.sessions(), self.clock.now(), headers, peer)
     }
 
     /// The same, to be called once for each request. One that has credentials counts as a login.
-    pub fn log_in(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
-        let user = self.identify(headers, peer);
+    pub async fn log_in(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+        let user = self.identify(headers, peer).await;
         if headers.contains_key(AUTHORIZATION) && !login::uses_session(headers, peer) {
             self.logins().count(user.is_ok());
         }
         user
+    }
+
+    /// Opens a session. As everywhere, the password may be a token, and the name then does not count.
+    pub async fn open_session(&self, input: &Input, headers: &HeaderMap, peer: Peer) -> Reply {
+        let (name, password) =
+            (input.required_text("username")?.as_bytes(), input.required_text("password")?.as_bytes());
+        let verifier = self.verifier.as_ref().filter(|_| token::is_token(&self.catalog(), name, password));
+        let user = match verifier {
+            Some(verifier) => token::admit(verifier, password, peer.remote).await?,
+            None => login::by_password(&self.catalog(), name, password, headers, peer.remote)?,
+        };
+        login::open_session(&user, &mut self.sessions(), self.clock.now(), peer)
     }
 
     /// Applies the commits that wait. They are sent before anybody is answered, so the catalog is then current.

@@ -77,7 +77,7 @@ def test_every_kind_fills_its_columns(broker, channel):
         heading = broker.admin("list", kind).splitlines()[0].split()
         for found in broker.list(kind)[:1]:
             assert [name for name in heading if name.split(".")[0] not in found and name not in unset] == [], kind
-        if kind not in ["users", "vhosts", "user-limits", "reactors"]:
+        if kind not in ["users", "vhosts", "user-limits", "reactors", "stalls"]:
             assert len(broker.list(kind, "--vhost", "/")) == len(broker.list(kind)), kind
         assert broker.list(kind) or kind.endswith("limits")
 

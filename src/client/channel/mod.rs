@@ -12,6 +12,7 @@ mod declare;
 mod deliver;
 mod long_work;
 mod publish;
+mod review;
 mod settle;
 mod tracing;
 
@@ -20,6 +21,7 @@ use std::collections::VecDeque;
 use self::declare::Unchanged;
 use self::long_work::Work;
 use self::tracing::FollowedMessages;
+pub use self::review::Review;
 use super::confirms::Confirms;
 use super::consumers::Consumers;
 use super::direct_reply::ReplyConsumer;
@@ -106,7 +108,7 @@ pub struct Channel {
     consumers: Consumers,
     /// The consumer that had the last get. Further gets from the same queue use it again.
     last_getter: Option<ConsumerKey>,
-    /// The tags of the consumers whose queues were deleted, until the client is told.
+    /// The tags of the consumers that the broker has cancelled, until the client is told.
     cancelled: Vec<Name>,
     reply_consumer: Option<ReplyConsumer>,
     followed: Option<Box<FollowedMessages>>,

@@ -37,7 +37,8 @@ fn document(request: &ApiRequest) -> Result<&[u8]> {
 }
 
 fn plan_request(request: &ApiRequest) -> Result<Plan> {
-    let (target, importer) = (request.optional("vhost"), Some(&request.user.name));
+    // The holder of a token is no stored user, so the links get the broker's own rights.
+    let (target, importer) = (request.optional("vhost"), request.user.token.is_none().then_some(&request.user.name));
     Import::plan(document(request)?, &request.node.catalog(), target, importer, request.node.definitions_limit)
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::gather;
 use super::request::ApiRequest;
 use crate::amqp::{Name, Table, text};
-use crate::catalog::{Authorizer, Right, VhostRecord};
+use crate::catalog::{Right, VhostRecord};
 use crate::context::drops::{DropGroup, IDS_KEPT};
 use crate::ids::VhostKey;
 use crate::management::auth::role::Role;
@@ -62,14 +62,12 @@ fn merge(group: &mut DropGroup, mut other: DropGroup) {
 async fn own_groups(request: &ApiRequest) -> Result<Vec<(VhostKey, DropGroup)>> {
     let only = request.optional("vhost").map(|_| request.vhost(&request.node.catalog()).map(|it| it.0)).transpose()?;
     let mut groups = BTreeMap::new();
-    let add = |(vhost, group): (VhostKey, DropGroup)| match groups.entry((
-        vhost,
-        group.cause.clone(),
-        group.exchange.clone(),
-        group.routing_key.clone(),
-    )) {
-        Entry::Vacant(entry) => drop(entry.insert(group)),
-        Entry::Occupied(entry) => merge(entry.into_mut(), group),
+    let add = |(vhost, group): (VhostKey, DropGroup)| {
+        let key = (vhost, group.cause.clone(), group.exchange.clone(), group.routing_key.clone());
+        match groups.entry(key) {
+            Entry::Vacant(entry) => _ = entry.insert(group),
+            Entry::Occupied(entry) => merge(entry.into_mut(), group),
+        }
     };
     request.node.reactors.drops(only, add).await?;
     Ok(groups.into_iter().map(|((vhost, ..), group)| (vhost, group)).collect())
@@ -81,7 +79,7 @@ pub async fn own_rows(request: &ApiRequest) -> Result<Vec<Row>> {
     let catalog = node.catalog();
     let vhosts: BTreeMap<_, _> = request.vhosts(&catalog).into_iter().collect();
     let may_read = |it: &DropGroup, vhost: &VhostRecord| {
-        let authorizer = Authorizer { catalog: &catalog, vhost, user: &request.user.name };
+        let authorizer = request.authorizer(&catalog, vhost);
         let by_exchange = authorizer
             .exchange(Right::Read, &it.exchange)
             .and_then(|()| authorizer.topic(Right::Read, &it.exchange, &it.routing_key));

@@ -134,7 +134,8 @@ pub async fn publish(request: ApiRequest) -> Reply {
     };
     let properties = read_properties(&input.object("properties")?.unwrap_or_default())?;
     let envelope = Envelope { exchange: &exchange, routing_key: &key, annotations: &[], properties: &properties };
-    let login = Login { user: request.user.name.clone(), vhost: request.vhost(&request.node.catalog())?.0 };
+    let vhost = request.vhost(&request.node.catalog())?.0;
+    let login = Login { user: request.user.name.clone(), vhost, token: request.user.token.clone() };
     let routed = request.node.reactors.publish(login, Message::new(envelope, &body)).await?;
     ok(json!({"routed": routed}))
 }
@@ -169,7 +170,8 @@ fn trace_get(request: &ApiRequest, queue: QueueAddress, got: &[(Delivery, u32)],
     let Ok(vhost) = request.vhost(&request.node.catalog()).map(|(key, _)| key) else { return };
     for slice in got.chunks(RUN_MAX) {
         let messages: Vec<_> = slice.iter().map(|(it, _)| (it.message.clone(), it.redelivered)).collect();
-        let (login, then) = (Login { user: request.user.name.clone(), vhost }, then.cloned());
+        let login = Login { user: request.user.name.clone(), vhost, token: request.user.token.clone() };
+        let then = then.cloned();
         let visit =
             ExternalCommand::Visit(Box::new(move |shard| shard.trace_get(queue.key, &login, &messages, then.as_ref())));
         request.node.reactors.send_to_shard(queue.reactor, visit);

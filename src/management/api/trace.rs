@@ -19,9 +19,9 @@ use tokio::time::timeout;
 
 use super::request::ApiRequest;
 use super::{gather, repair};
-use crate::catalog::Authorizer;
 use crate::context::tracer::{Permissions, Trace};
 use crate::logging::audit;
+use crate::management::auth::role::Role;
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::peers::full_name;
 use crate::management::peers::question::Topic;
@@ -38,12 +38,27 @@ const ROUND: Duration = Duration::from_millis(100);
 const PIECE_LINES: usize = 256;
 const PIECES_MAX: usize = 64;
 
+/// It holds for each round, since a trace outlasts the checks of its request. A tag alone does not open a vhost to it.
+fn check_access(request: &ApiRequest) -> Result<()> {
+    let (node, user, catalog) = (&request.node, &request.user, request.node.catalog());
+    if user.token.as_ref().is_some_and(|token| token.expiry <= node.wall_clock.at(node.clock.now()).0) {
+        return Err(Error::refused("the token has expired"));
+    }
+    let stored = catalog.users.get(&user.name).filter(|_| request.is_by_stored_user(&user.name));
+    Role::Management.check(stored.unwrap_or(user))?;
+    if !request.vhost(&catalog)?.1.has_member(user) {
+        let vhost = request.part("vhost");
+        return Err(Error::refused(format!("access to vhost '{vhost}' refused for user '{}'", user.name)));
+    }
+    Ok(())
+}
+
 /// This node's part of a round. The reactors check the permissions for each step.
 pub async fn own_part(request: &ApiRequest, id: u64, conditions: &[String], is_last: bool) -> Result<Part> {
-    request.check(|topology| topology.authorizer.vhost_access())?;
+    check_access(request)?;
     let (vhost, user, clock) = (request.vhost(&request.node.catalog())?.0, request.user.clone(), request.node.clock);
     let permissions: Permissions = Box::new(move |catalog, check| {
-        catalog.vhost(vhost).is_some_and(|vhost| check(Authorizer { catalog, vhost, user: &user.name }))
+        catalog.authorizer(vhost, &user.name, user.token.as_deref()).is_ok_and(check)
     });
     let (filter, clock) = (Filter::parse(conditions).map_err(Error::bad)?, Box::new(move || clock.now()));
     part::collect(&request.node, Trace { id, vhost, filter, permissions, clock, sightings: 0.into() }, is_last).await
@@ -184,7 +199,7 @@ impl HttpBody for Lines {
 
 /// The answer begins once the trace is running on every node that can be reached.
 pub async fn follow(request: ApiRequest) -> Reply {
-    request.check(|topology| topology.authorizer.vhost_access())?;
+    check_access(&request)?;
     let input = request.input()?;
     // A misspelt `match` would otherwise follow every message.
     if let Some(field) = input.0.keys().find(|field| !["match", "seconds"].contains(&field.as_str())) {

@@ -94,7 +94,7 @@ fn route(extent: Extent, needs_login: bool) -> MethodRouter<Arc<Node>> {
             let reply = async {
                 if needs_login {
                     node.catch_up();
-                    Role::Monitoring.check(&*node.log_in(&headers, peer)?)?;
+                    Role::Monitoring.check(&*node.log_in(&headers, peer).await?)?;
                 }
                 match extent {
                     Extent::Totals => scrape(&node, false).await,

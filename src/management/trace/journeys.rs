@@ -112,8 +112,8 @@ impl Journeys {
                 json!(place.name);
             let waiting = (spot(digest, place), Stage::Waiting, number);
             match action {
-                Action::Queued => drop(self.stages.insert(waiting, time)),
-                Action::Refused { .. } | Action::Duplicate => drop(self.stages.remove(&waiting)),
+                Action::Queued => _ = self.stages.insert(waiting, time),
+                Action::Refused { .. } | Action::Duplicate => _ = self.stages.remove(&waiting),
                 // Its dead letter or its drop follows.
                 Action::Expired => {
                     waited_since.into_iter().for_each(|since| line["waited"] = micros(time, since));

@@ -29,6 +29,8 @@ pub struct ConnectionReport {
     pub properties: OwnedTable,
     pub mechanism: &'static str,
     pub user: Name,
+    /// It has logged in with a token, so `user` is no stored user.
+    pub has_token: bool,
     pub vhost: Name,
     pub frame_max: usize,
     pub channel_max: u16,
@@ -106,6 +108,7 @@ pub(super) fn report_connection(connection: &Connection, shard: &ShardContext) -
         properties,
         mechanism,
         user,
+        has_token: client.login.token.is_some(),
         vhost: shard.catalog.vhost(client.login.vhost)?.definition.name.clone(),
         frame_max: connection.frame_max(),
         channel_max,

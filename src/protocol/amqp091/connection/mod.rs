@@ -1,12 +1,14 @@
 //! One AMQP connection: the phase that it is in, and when it may read and write.
 //!
-//! Its children have the [`handshake`], the handling of [`input`], the [`heartbeat`]s and deadlines, and [`closing`].
+//! Its children have the [`handshake`], the handling of [`input`], the [`heartbeat`]s and deadlines, its [`token`],
+//! and [`closing`].
 
 mod closing;
 mod handshake;
 mod heartbeat;
 mod input;
 mod log;
+mod token;
 
 use std::mem;
 
@@ -63,6 +65,19 @@ struct Pauses {
     backlog: u32,
 }
 
+/// What a connection's input waits for, after it has sent a token.
+#[derive(Clone, Copy, Debug)]
+enum TokenWait {
+    /// The verdict on a login by this mechanism.
+    Login(&'static str),
+    Renewal,
+    /// A new token has other rights. The channels are held to them one by one, from this number and consumer on.
+    Review {
+        channel: usize,
+        consumer: usize,
+    },
+}
+
 /// Whether a connection has left the reactor that accepted it.
 #[derive(Default)]
 struct Moves {
@@ -84,6 +99,7 @@ pub struct Connection {
     /// It is in the list of connections to resume.
     is_resume_requested: bool,
     pauses: Pauses,
+    token_wait: Option<Box<TokenWait>>,
     writer: FrameWriter,
 
     liveness: Liveness,
@@ -116,6 +132,7 @@ impl Connection {
             parked: ParkedFrames::default(),
             is_resume_requested: false,
             pauses: Pauses::default(),
+            token_wait: None,
             writer: FrameWriter::new(id, token, handshake::FRAME_MAX_BEFORE_LOGIN),
             liveness: Liveness::new(cx.shard.now, time_left),
             teardown: Teardown::default(),
@@ -210,6 +227,7 @@ impl Connection {
         self.writer.is_slice_requested = false;
         self.grant_due_credit(cx);
         self.continue_withholding(cx);
+        self.continue_review(cx);
         if self.pauses.backlog == 0
             && let Some(number) = self.writer.to_continue.pop_front()
         {
@@ -275,6 +293,10 @@ impl Connection {
             self.channels.remove(number);
             cx.shard.meters.churn.channels_closed += 1;
         }
+        if self.token_wait.is_some() {
+            // A review may have waited for it.
+            self.writer.request_slice(cx.services);
+        }
         if self.parked.has_channel(number) {
             self.parked.mark_ready(number);
             self.request_resume(cx);
@@ -304,6 +326,7 @@ impl Connection {
             ConnectionEvent::Resume(PauseReason::Alarm) => self.unblock(cx),
             ConnectionEvent::Close(reason) => self.fail(&reason, NO_METHOD, cx),
             ConnectionEvent::Admission(verdict) => self.on_admission(verdict, cx),
+            ConnectionEvent::TokenChecked(verdict) => self.on_token_checked(verdict, cx),
             ConnectionEvent::Released => self.on_released(cx),
         }
     }
@@ -367,12 +390,15 @@ impl Connection {
             Phase::Finished if self.writer.buffer.is_empty() => SocketAction::Finish,
             Phase::Finished => SocketAction::Read,
             _ if self.is_blocked() && self.parked.is_full() => SocketAction::Blocked,
-            _ if self.is_resume_requested || self.parked.is_full() || self.writer.is_client_behind() => {
-                SocketAction::Wait
-            }
+            _ if self.is_resume_requested || self.parked.is_full() || self.must_hold_input() => SocketAction::Wait,
             Phase::Running if self.pauses.backlog > 0 => SocketAction::Wait,
             _ => SocketAction::Read,
         }
+    }
+
+    #[inline]
+    fn must_hold_input(&self) -> bool {
+        self.writer.is_client_behind() || self.token_wait.is_some()
     }
 
     fn flush_confirms(&mut self, cx: &mut Context<'_>) {
@@ -429,7 +455,7 @@ impl Connection {
         self.cancel_move();
         let is_tied =
             self.phase != Phase::Running || self.is_blocked() || self.channels.iter().any(Channel::is_routing);
-        let token = self.writer.token.filter(|_| !is_tied)?;
+        let token = self.writer.token.filter(|_| !is_tied && self.token_wait.is_none())?;
         self.disarm_timer(cx);
         self.affinity()?.note_move(cx.shard.now);
         self.moves.has_moved = true;
