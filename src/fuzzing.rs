@@ -64,6 +64,11 @@ pub fn records(bytes: &[u8]) {
     }
 }
 
+/// The files of the group store: its log, its checkpoints, and its blocks with their indexes.
+pub fn groups(bytes: &[u8]) {
+    crate::store::groups::fuzzing::recover_and_read(bytes);
+}
+
 /// What another node sends. The first byte chooses the decoder that gets the rest.
 pub fn peer(bytes: &[u8]) {
     const DECODERS: &[fn(&[u8])] = &[
@@ -191,5 +196,36 @@ impl Rig {
             }
         }
         panic!("the broker spins");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::seeded::rng::Rng;
+    use crate::seeded::seeds;
+
+    /// Lengths, kinds and flags are mostly small numbers, so evenly random bytes would not get far.
+    fn feed(target: fn(&[u8]), runs: usize, len_max: usize, rng: &mut Rng) {
+        for _ in 0..runs {
+            let odds = rng.pick(&[1, 2, 8]);
+            let len = rng.in_range(..=len_max);
+            let byte = |_| if rng.one_in(odds) { rng.u64() as u8 } else { rng.pick(&[0, 0, 0, 1, 2, 3, 255]) };
+            target(&(0..len).map(byte).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn every_target_takes_random_bytes() {
+        let run = |seed| {
+            let rng = &mut Rng::new(seed);
+            feed(frames, 100, 64, rng);
+            feed(table, 100, 64, rng);
+            feed(records, 2, 200, rng);
+            feed(groups, 20, 24, rng);
+            feed(peer, 40, 200, rng);
+            feed(connection, 5, 200, rng);
+        };
+        seeds::run_all(0..4, run, drop);
     }
 }

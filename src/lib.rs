@@ -33,7 +33,7 @@ mod clock;
 mod cluster;
 mod collections;
 mod context;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
 mod ids;

@@ -62,7 +62,7 @@ pub use self::queue_arguments::{check_arguments, check_policy_key};
 pub use self::queue_settings::Retry;
 pub use self::queue_settings::{DeadLetterTarget, Locator, Overflow, QueueType, Settings, parse_age};
 pub use self::records::{ExchangeRecord, QueueRecord, VhostRecord};
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use self::replica::fuzz_replica;
 pub use self::replica::{
     JOB_BYTES_MAX, JobEncoder, JobId, Join, LogCommit, Planned, Replica, Snapshot, founding_rows, load_in_cluster,

@@ -174,7 +174,7 @@ impl Rewriter {
         let (routing_key, bcc_keys) =
             death.routing_key.map_or((envelope.routing_key, before.bcc_keys), |key| (key, &[]));
         let annotations = Annotations {
-            deaths: before.deaths + u32::from(!is_repeat),
+            deaths: before.deaths.saturating_add(u32::from(!is_repeat)),
             bcc_keys,
             has_new_key: before.has_new_key || death.routing_key.is_some(),
         }

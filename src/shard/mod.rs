@@ -42,7 +42,7 @@ pub use self::dispatch::ExternalCommand;
 pub use self::migration::MigratingConnection;
 use self::migration::Migration;
 use self::peers::counts::Counts;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use self::peers::counts::fuzz as fuzz_count_frame;
 use self::peers::sessions::Sessions;
 use self::queues::Queues;

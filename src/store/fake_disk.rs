@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::fs::{File, FileSystem};
+use super::layout::{Layout, Sizes};
 
 /// A write reaches the disk in pieces of this size, each whole or not at all. Real sectors are larger.
 const SECTOR: usize = 64;
@@ -200,6 +201,12 @@ impl State {
         naming.apply(&mut self.names);
         self.unsynced_names.push(naming);
     }
+}
+
+/// An empty disk for a fuzzer, with sizes at which a few messages cross every threshold.
+pub fn small_layout() -> Layout {
+    let sizes = Sizes { file_bytes: 2048, step_bytes: 512, chunk_bytes: 128, reserve_bytes: 0 };
+    Layout { fs: Arc::new(FakeDisk::new(0)), root: "/data".into(), sizes }
 }
 
 /// Clones share one disk.

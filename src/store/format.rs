@@ -10,9 +10,10 @@ use super::error::{At, Error};
 use super::fs::read_at_most;
 use super::layout::Layout;
 
-/// What a broker that is in no cluster writes. The release before clusters can still open that.
+/// What a broker that is in no cluster writes, until it stores something in a stream.
 pub const SINGLE: u64 = 2;
-/// What a node of a cluster writes, and the newest that this build reads. Its logs and segments are those of [`SINGLE`].
+/// What a node of a cluster or a broker with streams writes, and the newest that this build reads. Its logs and segments
+/// are those of [`SINGLE`].
 pub const CLUSTER: u64 = 3;
 const PREFIX: &str = "leveret storage format ";
 

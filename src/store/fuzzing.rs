@@ -1,10 +1,8 @@
 //! Recovers from a log made of a fuzzer's bytes.
 
-use std::sync::Arc;
-
 use super::directory::Directory;
-use super::fake_disk::FakeDisk;
-use super::layout::{Layout, LogName, Sizes};
+use super::fake_disk::small_layout;
+use super::layout::LogName;
 use crate::ids::QueueId;
 
 /// With `seal`, each record is a length of one byte and a body, and gets a checksum, which no fuzzer could guess.
@@ -18,11 +16,7 @@ pub fn replay_any(mut bytes: &[u8], seal: bool) {
         log.extend(checksum.finalize().to_be_bytes().into_iter().chain(record));
     }
     log.extend_from_slice(bytes);
-    let layout = Layout {
-        fs: Arc::new(FakeDisk::new(0)),
-        root: "/data".into(),
-        sizes: Sizes { file_bytes: 2048, step_bytes: 512, chunk_bytes: 128, reserve_bytes: 0 },
-    };
+    let layout = small_layout();
     let open = || Directory::open_with(layout.fs.clone(), &layout.root, layout.sizes).expect("the disk has no faults");
     drop(open());
     layout.fs.create(&layout.log(name)).and_then(|file| file.write(0, &log)).expect("the disk has no faults");

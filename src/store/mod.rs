@@ -9,7 +9,7 @@
 //! - `wal` is the write-ahead log. It alone says which messages exist after a restart.
 //! - `paging` holds the bodies and pages that have left memory. They count only while the log refers to them.
 //! - `definitions` holds vhosts, users, exchanges, queues and bindings, and in a cluster the node's vote and log too.
-//! - `groups` is a store of its own, for the replicated queues of all reactors.
+//! - `groups` is a store of its own, for the replicated queues and streams of all reactors.
 //! - `id_files` holds the message ids that queues still need when the log has let go of them.
 //! - `inspection` looks at a directory for a node that has yet to decide whether it may run.
 //! - `backup` copies a directory that is in use.
@@ -30,7 +30,7 @@ mod fake_disk;
 mod faults;
 mod format;
 mod fs;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 mod fuzzing;
 pub mod groups;
 mod id_files;
@@ -45,6 +45,7 @@ mod shared;
 #[cfg(test)]
 mod tests;
 mod wal;
+mod zeros;
 
 pub use batch::{Batch, Loaded, Op, PagerAnswer, Returned};
 pub use clock_record::ClockRecord;
@@ -55,7 +56,7 @@ pub use error::Error;
 #[cfg(test)]
 pub use fake_disk::{Call, FakeDisk};
 pub use fs::Disk;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use fuzzing::replay_any;
 pub use inspection::Inspection;
 pub use paging::jobs::Gauges;

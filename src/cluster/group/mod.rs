@@ -32,7 +32,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::departure::Phase;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use self::frames::fuzz_frame;
 use self::frames::{GroupFrame, Health};
 use self::jobs::Jobs;

@@ -33,7 +33,7 @@ use self::group::{Group, TRANSFERS_MAX};
 pub use self::links::GroupLinks;
 pub use self::message::Envelope;
 use self::message::Message;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use self::message::fuzz;
 pub use self::report::{GroupReport, Leader, MemberReport};
 pub use self::shared::Output;

@@ -20,7 +20,7 @@ mod tests;
 pub mod transfer;
 
 pub use self::consumers::consumer_number;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use self::fuzzing::fuzz;
 pub use self::loopback::Loopback;
 pub use self::proxy::{Proxy, ProxyCommand, ProxyEffects, ReplyTarget, Slots};

@@ -178,7 +178,7 @@ fn answer(claims: Vec<Claim>, on_other_nodes: u64, shard: &mut ShardContext) {
     }
 }
 
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub fn fuzz(frame_type: u8, fields: &[u8]) {
     let _ = Frame::decode(frame_type, fields);
 }

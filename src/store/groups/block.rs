@@ -15,20 +15,22 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::block_files::{BlockFiles, Location, Place};
-use super::chunks::{CHUNK_ENTRIES, Chunks};
-use super::decision::{ClockOffset, ENTRY_BYTES, Invalid, put_entry, read_entry};
+use super::chunks::{self, CHUNK_ENTRIES, Chunks};
+use super::decision::{ClockOffset, ENTRY_BYTES, Invalid, put_entry, read_entry, require};
 use super::files::{checksum, is_damage, put_numbers};
 use crate::amqp::{Put, Reader};
 use crate::message::{Entry, Page};
 use crate::time::Time;
 
-pub const BLOCK_ENTRIES_MAX: usize = if cfg!(test) { 256 } else { 1 << 16 };
+pub const BLOCK_ENTRIES_MAX: usize = if cfg!(test) { 256 } else { chunks::ENTRIES_MAX as usize };
 /// As many as a queue spills in one page, and fewer where the pages must be in memory together.
 const SLICE_ENTRIES_MAX: usize = if cfg!(test) { 16 } else { 1024 };
 const SORTED_SLICE_ENTRIES_MAX: usize = SLICE_ENTRIES_MAX / 4;
-const RECORD_BYTES: usize = ENTRY_BYTES + 22;
+pub const RECORD_BYTES: usize = ENTRY_BYTES + 22;
 /// A chunk with its checksum.
-const CHUNK_BYTES: usize = CHUNK_ENTRIES * RECORD_BYTES + 4;
+pub const CHUNK_BYTES: usize = CHUNK_ENTRIES * RECORD_BYTES + 4;
+/// No block's messages come near this size. Below it, the sums over all blocks cannot overflow.
+const MESSAGE_BYTES_MAX: u128 = 1 << 44;
 /// The due time of an entry that only waits to become a dead letter, which is as a queue restores it.
 const DUE_AT_ONCE: Time = Time(1);
 
@@ -91,9 +93,10 @@ pub struct Slice {
 }
 
 impl Slice {
+    /// The sums are from a checkpoint and the entry from an index, so damage can make them disagree.
     pub fn subtract(&mut self, entry: &Entry) {
-        self.count -= 1;
-        self.body_bytes -= u64::from(entry.body_len);
+        self.count = self.count.saturating_sub(1);
+        self.body_bytes = self.body_bytes.saturating_sub(entry.body_len.into());
     }
 
     pub fn page(&self, offset: ClockOffset) -> Page {
@@ -242,6 +245,19 @@ impl Block {
         Ok(files.chunk(place, records * RECORD_BYTES)?.as_chunks().0)
     }
 
+    /// A record is invalid if it names a slice or a file that the block does not have.
+    fn decode_record(&self, record: &[u8], slot: usize) -> Result<Indexed, Invalid> {
+        let f = &mut Reader::new(record);
+        let (entry, slice, place) = (read_entry(f)?, f.u16()?, Place::read(f)?);
+        require(usize::from(slice) < self.slices.len() && self.use_of(place.file).is_some())?;
+        Ok(Indexed { entry, slice, location: Location { place, len: f.u32()?, checksum: f.u32()? }, slot })
+    }
+
+    /// Where a file is in `uses`.
+    fn use_of(&self, file: u32) -> Option<usize> {
+        self.uses.binary_search_by_key(&file, |(file, _)| *file).ok()
+    }
+
     #[inline]
     pub fn may_have(&self, seqs: &Range<u64>) -> bool {
         seqs.start <= self.chunks.last_seq && self.chunks.first_seq() < seqs.end
@@ -255,7 +271,6 @@ impl Block {
         limit: usize,
         files: &mut BlockFiles,
     ) -> io::Result<Vec<Indexed>> {
-        let seq_of = |record: &[u8; RECORD_BYTES]| u64::from_be_bytes(*record.first_chunk().expect("it is longer"));
         let mut found = Vec::new();
         let chunks = (self.chunks.number_for(seqs.start)..self.chunks.count()).map(|it| (it, self.chunks.get(it)));
         let chunks = chunks.take_while(|(_, chunk)| chunk.first_seq < seqs.end);
@@ -271,7 +286,13 @@ impl Block {
                 }
                 let is_wanted = slice.is_none_or(|slice| record[ENTRY_BYTES..][..2] == slice.to_be_bytes());
                 if is_wanted && chunk.live & (1 << bit) != 0 {
-                    found.push(decode_record(record, number * CHUNK_ENTRIES + bit)?);
+                    // The search above relies on the order of the records, and so do the callers.
+                    let decoded = require(seq_of(record) >= seqs.start)
+                        .and_then(|()| self.decode_record(record, number * CHUNK_ENTRIES + bit));
+                    match decoded {
+                        Ok(indexed) => found.push(indexed),
+                        Err(invalid) => return Err(files.describe(self.place, invalid.into())),
+                    }
                 }
             }
         }
@@ -294,8 +315,8 @@ impl Block {
         let slice = &mut self.slices[usize::from(found.slice)];
         slice.subtract(&found.entry);
         slice.has_first_moved |= moves && slice.first_seq == found.entry.seq;
-        let used = self.uses.binary_search_by_key(&found.location.place.file, |(file, _)| *file);
-        self.uses[used.expect("a block lists the files of its messages")].1 -= u64::from(found.location.len);
+        let used = self.use_of(found.location.place.file).expect("its record was checked");
+        self.uses[used].1 = self.uses[used].1.saturating_sub(found.location.len.into());
         self.count -= 1;
         (self.is_saved, self.has_moved) = (false, self.has_moved || moves);
     }
@@ -304,16 +325,28 @@ impl Block {
     pub fn drop_unreadable(&mut self, files: &mut BlockFiles) -> io::Result<u32> {
         let before = self.count;
         for number in 0..self.chunks.count() {
-            match self.read_chunk(number, files) {
+            match self.check_chunk(number, files) {
                 Err(error) if !is_damage(&error) => return Err(error),
                 Err(_) => {
                     self.count -= std::mem::take(self.chunks.live_mut(number)).count_ones();
                     self.is_saved = false;
                 }
-                Ok(_) => {}
+                Ok(()) => {}
             }
         }
         Ok(before - self.count)
+    }
+
+    /// Fails if [`Block::find`] could fail on this chunk.
+    fn check_chunk(&self, number: usize, files: &mut BlockFiles) -> io::Result<()> {
+        let live = self.chunks.get(number).live;
+        if live == 0 {
+            return Ok(());
+        }
+        let records = self.read_chunk(number, files)?;
+        require(records.is_sorted_by_key(seq_of))?;
+        let mut records = records.iter().enumerate().filter(|(bit, _)| live & (1 << bit) != 0);
+        Ok(records.try_for_each(|(bit, record)| self.decode_record(record, number * CHUNK_ENTRIES + bit).map(drop))?)
     }
 
     /// The files that it refers to, each with the bytes that it still needs there. A file may come twice.
@@ -369,16 +402,17 @@ impl Block {
                 has_first_moved: f.u8()? != 0,
             })
         });
-        let (slices, mut uses) = (slices.collect::<Result<Box<[_]>, Invalid>>()?, Vec::new());
+        let (slices, mut uses) = (slices.collect::<Result<Box<[_]>, Invalid>>()?, Vec::<(u32, u64)>::new());
         while !f.rest().is_empty() {
             uses.push((f.u32()?, f.u64()?));
         }
+        let sizes = slices.iter().map(|slice| slice.body_bytes).chain(uses.iter().map(|(_, bytes)| *bytes));
+        require(sizes.map(u128::from).sum::<u128>() <= 2 * MESSAGE_BYTES_MAX)?;
+        require(uses.is_sorted_by(|(one, _), (next, _)| one < next))?;
         Ok(Self { place, count: chunks.live_count(), chunks, slices, uses, is_saved: true, has_moved: false })
     }
 }
 
-fn decode_record(record: &[u8], slot: usize) -> Result<Indexed, Invalid> {
-    let f = &mut Reader::new(record);
-    let (entry, slice, place) = (read_entry(f)?, f.u16()?, Place { file: f.u32()?, offset: f.u64()? });
-    Ok(Indexed { entry, slice, location: Location { place, len: f.u32()?, checksum: f.u32()? }, slot })
+fn seq_of(record: &[u8; RECORD_BYTES]) -> u64 {
+    u64::from_be_bytes(*record.first_chunk().expect("it is longer"))
 }

@@ -6,8 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 
+use super::decision::{Invalid, read_number};
 use super::files::{self, Name, checksum, is_damage};
 use super::log;
+use crate::amqp::Reader;
 use crate::store::fs::{File, remove_if_exists};
 use crate::store::layout::Layout;
 
@@ -22,8 +24,12 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn read(fields: &mut Reader<'_>) -> Result<Self, Invalid> {
+        Ok(Self { file: fields.u32()?, offset: read_number(fields)? })
+    }
+
     /// What the checksum of a chunk here starts from, so that a chunk in the wrong place fails it.
-    fn seed(self) -> u32 {
+    pub fn seed(self) -> u32 {
         crc32fast::hash([self.file.into(), self.offset].map(u64::to_be_bytes).as_flattened())
     }
 }
@@ -75,7 +81,9 @@ impl BlockFiles {
         }
         Ok(Self {
             layout,
-            next_number: sizes.last_key_value().map_or(next_number, |(last, _)| next_number.max(last + 1)),
+            next_number: sizes
+                .last_key_value()
+                .map_or(next_number, |(last, _)| next_number.max(last.saturating_add(1))),
             sizes,
             damaged: BTreeSet::new(),
             active: None,
@@ -111,7 +119,8 @@ impl BlockFiles {
     fn next_place(&mut self) -> io::Result<Place> {
         if self.active.is_none() {
             let number = self.next_number;
-            self.next_number += 1;
+            self.next_number =
+                number.checked_add(1).ok_or_else(|| io::Error::other("no number is left for a file of blocks"))?;
             let file = self.layout.fs.create(&Name::Blocks(number).path(&self.layout))?;
             self.sizes.insert(number, 0);
             self.active = Some(Active { number, file, synced: 0, written: 0 });
@@ -184,12 +193,17 @@ impl BlockFiles {
                 self.open.insert(0, (place.file, file));
             }
         }
+        let (file, end) = (&self.open[0].1, place.offset + len as u64);
+        // The length comes from the disk too, so no memory is taken for more than the file has.
+        if self.sizes.get(&place.file).is_none_or(|size| end > *size) && end > file.size()? {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
         bytes.resize(len, 0);
-        self.open[0].1.read(place.offset, bytes)
+        file.read(place.offset, bytes)
     }
 
     /// Names the file in an error, and notes whether it is damaged.
-    fn describe(&mut self, place: Place, error: io::Error) -> io::Error {
+    pub fn describe(&mut self, place: Place, error: io::Error) -> io::Error {
         if !is_damage(&error) {
             return error;
         }
@@ -203,7 +217,7 @@ impl BlockFiles {
         self.chunks.resize_with(CACHED_CHUNKS, Cached::default);
         let slot = ((place.offset ^ (u64::from(place.file) << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as usize;
         let slot = slot % CACHED_CHUNKS;
-        if self.chunks[slot].place != Some(place) {
+        if self.chunks[slot].place != Some(place) || self.chunks[slot].bytes.len() != len + 4 {
             let Cached { mut bytes, .. } = std::mem::take(&mut self.chunks[slot]);
             self.read(place, len + 4, &mut bytes)
                 .and_then(|()| verify(bytes[len..] == checksum(place.seed(), &bytes[..len]).to_be_bytes()))

@@ -9,7 +9,7 @@ use std::io;
 
 use super::block::Block;
 use super::block_files::Place;
-use super::decision::{Invalid, decode};
+use super::decision::{Invalid, decode, read_number};
 use super::files::{
     self, Name, open_record, put_log_entry, put_numbers, put_position, put_record, put_vote, read_log_entry,
     read_member, read_position, read_vote,
@@ -26,7 +26,7 @@ use crate::store::layout::Layout;
 use crate::store::record::{checked, unchecked};
 
 const MEMBER: u8 = 1;
-const BLOCK: u8 = 2;
+pub(super) const BLOCK: u8 = 2;
 const DROP_BLOCK: u8 = 3;
 const DELETE: u8 = 4;
 const FORGET: u8 = 5;
@@ -241,7 +241,7 @@ pub struct Whole {
 }
 
 fn decode_end(f: &mut Reader<'_>) -> Result<End, Invalid> {
-    let (number, log) = (f.u64()?, LogPosition { generation: f.u64()?, offset: f.u64()? });
+    let (number, log) = (read_number(f)?, LogPosition { generation: read_number(f)?, offset: f.u64()? });
     Ok(End { number, log, next_file: f.u64()?.try_into().map_err(|_| Invalid)? })
 }
 
@@ -270,17 +270,16 @@ pub fn load(bytes: &[u8]) -> Result<Groups, Invalid> {
         let (kind, mut fields) = open_record(record);
         let f = &mut fields;
         let queue = QueueId(f.u64()?);
-        let place = |f: &mut Reader<'_>| Ok::<_, Invalid>(Place { file: f.u32()?, offset: f.u64()? });
         match kind {
             MEMBER => {
                 groups.deleted.remove(&queue);
                 groups.members.insert(queue, Box::new(decode_member(f)?));
             }
             BLOCK => {
-                let place = place(f)?;
+                let place = Place::read(f)?;
                 blocks.insert((queue, place), Block::decode(place, f)?);
             }
-            DROP_BLOCK => drop(blocks.remove(&(queue, place(f)?))),
+            DROP_BLOCK => drop(blocks.remove(&(queue, Place::read(f)?))),
             IDS => ids.entry(queue).or_default().push(f.rest()),
             DROP_IDS => drop(ids.remove(&queue)),
             DELETE => {
@@ -300,8 +299,9 @@ pub fn load(bytes: &[u8]) -> Result<Groups, Invalid> {
     for ((queue, _), block) in blocks {
         groups.members.entry(queue).and_modify(|group| group.state.blocks.push(block));
     }
-    // Only now is it known which are forgotten.
     for (queue, group) in &mut groups.members {
+        group.state.drop_empty_blocks();
+        // Only now is it known which are forgotten.
         ids.remove(queue).into_iter().flatten().flat_map(TakenId::all_in).for_each(|id| group.state.ids.insert(id));
     }
     Ok(groups)

@@ -1,11 +1,13 @@
 //! What memory has of a block's index: for each *chunk* of it, the first number and which entries are live.
 
-use super::decision::Invalid;
+use super::decision::{Invalid, read_number, require};
 use super::files::put_numbers;
 use crate::amqp::{Put, Reader};
 
 /// One bit of [`Chunk::live`] each. It is a part of the format.
 pub const CHUNK_ENTRIES: usize = 64;
+/// The most entries that the format allows in a block.
+pub const ENTRIES_MAX: u32 = 1 << 16;
 /// Set in the stored count of entries if they are [`Form::Consecutive`].
 const CONSECUTIVE: u32 = 1 << 31;
 
@@ -123,11 +125,14 @@ impl Chunks {
     }
 
     pub fn decode(f: &mut Reader<'_>) -> Result<Self, Invalid> {
-        let (flagged, last_seq) = (f.u32()?, f.u64()?);
-        let len = Some(flagged & !CONSECUTIVE).filter(|len| *len > 0).ok_or(Invalid)?;
+        let (flagged, last_seq) = (f.u32()?, read_number(f)?);
+        let len = Some(flagged & !CONSECUTIVE).filter(|len| (1..=ENTRIES_MAX).contains(len)).ok_or(Invalid)?;
         let form = if flagged & CONSECUTIVE == 0 {
-            let chunk = |_| Ok(Chunk { first_seq: f.u64()?, live: f.u64()? });
-            Form::Listed((0..len.div_ceil(CHUNK_ENTRIES as u32)).map(chunk).collect::<Result<_, Invalid>>()?)
+            let chunk = |number| {
+                let chunk = Chunk { first_seq: read_number(f)?, live: f.u64()? };
+                require(chunk.live & !bits_below(len, number) == 0).map(|()| chunk)
+            };
+            Form::Listed((0..(len as usize).div_ceil(CHUNK_ENTRIES)).map(chunk).collect::<Result<_, Invalid>>()?)
         } else {
             let first_seq = last_seq.checked_sub(u64::from(len) - 1).ok_or(Invalid)?;
             Form::Consecutive { first_seq, gone: Some(f.u32()?).filter(|gone| *gone <= len).ok_or(Invalid)? }

@@ -21,7 +21,7 @@ pub const PART_BYTES_MAX: usize = if cfg!(test) { 512 } else { 256 << 10 };
 /// The fields of an entry, as [`put_entry`] writes them.
 pub(super) const ENTRY_BYTES: usize = 42;
 /// No count can overflow from a number up to this.
-const NUMBER_MAX: u64 = u64::MAX - (1 << 33);
+pub(super) const NUMBER_MAX: u64 = u64::MAX - (1 << 33);
 
 const LAST_PART: u8 = 0;
 const MORE_PARTS: u8 = 1;
@@ -158,9 +158,9 @@ pub enum Decision<'a> {
     ForgetIds(Millis),
 }
 
-/// Bytes that are not decisions.
+/// Bytes that no version of this format writes, as a decision or as a record of the group store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a decision is malformed")]
+#[error("a record or a decision is malformed")]
 pub struct Invalid;
 
 impl From<Malformed> for Invalid {
@@ -169,7 +169,7 @@ impl From<Malformed> for Invalid {
     }
 }
 
-fn require(holds: bool) -> Result<(), Invalid> {
+pub(super) fn require(holds: bool) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid) }
 }
 
@@ -186,7 +186,8 @@ fn read_death(code: u8) -> Result<Option<DeathReason>, Invalid> {
     DEATHS.get(usize::from(code)).copied().ok_or(Invalid)
 }
 
-fn read_number(reader: &mut Reader<'_>) -> Result<u64, Invalid> {
+/// Reads a number that is counted on from, such as a sequence number, an index or an offset in a file.
+pub(super) fn read_number(reader: &mut Reader<'_>) -> Result<u64, Invalid> {
     Some(reader.u64()?).filter(|number| *number <= NUMBER_MAX).ok_or(Invalid)
 }
 
@@ -346,7 +347,7 @@ impl<'a> Decision<'a> {
                 bits @ 0..4 => Self::Flags(Flags { has_had_consumer: bits & 1 != 0, is_closed: bits & 2 != 0 }),
                 _ => return Err(Invalid),
             },
-            NEXT_SEQ => Self::NextSeq(reader.u64()?),
+            NEXT_SEQ => Self::NextSeq(read_number(reader)?),
             TRIM => Self::Trim(read_number(reader)?),
             STORE_OFFSET => {
                 Self::StoreOffset(reader.short_str()?.into(), Some(reader.u64()?).filter(|offset| *offset != u64::MAX))

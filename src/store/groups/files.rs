@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::decision::{ClockOffset, Invalid};
+use super::decision::{ClockOffset, Invalid, NUMBER_MAX, read_number};
 use crate::amqp::{Put, Reader};
 use crate::ids::MemberId;
 use crate::store::fs::read_at_most;
@@ -38,7 +38,7 @@ impl Name {
         let name = match text.split_once('.') {
             Some((stem, "log")) => {
                 let (generation, salt) = stem.split_once('-')?;
-                Self::Log { generation: number(generation)?, salt: number(salt)? }
+                Self::Log { generation: number(generation).filter(|it| *it <= NUMBER_MAX)?, salt: number(salt)? }
             }
             Some((stem, "log.new")) => Self::NewLog { salt: number(stem)? },
             Some((stem, "blocks")) => Self::Blocks(number(stem)?.try_into().ok()?),
@@ -143,7 +143,7 @@ pub fn put_position(out: &mut Vec<u8>, position: Position, members: &[u8]) {
 }
 
 pub fn read_position(fields: &mut Reader<'_>) -> Result<(Position, Bytes), Invalid> {
-    Ok((Position { index: fields.u64()?, term: fields.u64()? }, Bytes::copy_from_slice(fields.long_str()?)))
+    Ok((Position { index: read_number(fields)?, term: fields.u64()? }, Bytes::copy_from_slice(fields.long_str()?)))
 }
 
 pub fn put_log_entry(out: &mut Vec<u8>, entry: &LogEntry) {

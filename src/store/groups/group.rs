@@ -74,7 +74,11 @@ impl Group {
     /// Keeps the state under a new id. The entries up to the new place are applied as usual, but change no members.
     fn restart(&mut self, member: MemberId, Start { node_member, position, members, .. }: Start) {
         let empty = LogEntry { term: position.term, changes_members: false, data: Bytes::new() };
-        self.log.resize(position.index.saturating_sub(self.applied.index) as usize, empty.clone());
+        let count = position.index.saturating_sub(self.applied.index);
+        // After damage the place can be any distance past the log's end. One empty entry stands for all that are missing.
+        let kept = count.min(self.log.len() as u64 + 1);
+        self.log.resize(kept as usize, empty.clone());
+        self.applied.index += count - kept;
         for entry in self.log.iter_mut().filter(|entry| entry.changes_members) {
             *entry = LogEntry { term: entry.term, ..empty.clone() };
         }

@@ -136,7 +136,7 @@ impl Leadership {
 
         let mut pages = Vec::new();
         for (block, slices) in state.blocks.iter().zip(slices) {
-            for (number, mut slice) in (0..).zip(slices).filter(|(_, slice)| slice.count > 0) {
+            for (number, mut slice) in (0..=u16::MAX).zip(slices).filter(|(_, slice)| slice.count > 0) {
                 if slice.has_first_moved {
                     let lent = usize::from(block.slices[usize::from(number)].count - slice.count);
                     let first = block.slice_entries(number, lent + 1, files)?;

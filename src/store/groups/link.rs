@@ -114,7 +114,7 @@ pub(super) struct Link {
     pub has_waiters: AtomicBool,
     /// A [`Request::Lead`] is on its way. Its queue is out of service meanwhile, so upkeep makes way for it.
     pub is_image_wanted: AtomicBool,
-    /// Memory is full of entries that cannot be written to blocks, so the log must take no more.
+    /// Memory is full of entries that wait for blocks to be written or read, so the log must take no more.
     pub are_blocks_failing: AtomicBool,
     pub gauges: Arc<Gauges>,
     clients: AtomicUsize,

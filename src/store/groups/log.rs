@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use super::decision::Invalid;
+use super::decision::{Invalid, NUMBER_MAX, read_number};
 use super::files::{
     self, Name, open_record, put_log_entry, put_numbers, put_position, put_record, put_vote, read_log_entry,
     read_member, read_position, read_vote,
@@ -18,6 +18,7 @@ use crate::store::fs::{File, remove_if_exists, unlink};
 use crate::store::layout::Layout;
 use crate::store::lock;
 use crate::store::replication::Vote;
+use crate::store::zeros::write_ahead;
 
 const HEAD: u8 = 1;
 const MARK: u8 = 2;
@@ -25,9 +26,6 @@ const WRITE: u8 = 3;
 const DELETE: u8 = 4;
 const FORGET: u8 = 5;
 const INSTALLED: u8 = 6;
-
-/// What [`Log::prewrite`] writes in one call. The kernel caches a file in pieces of the size that it was first written in.
-static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// A place in the log. With an offset of zero there is no such file, and the log begins with the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +58,9 @@ pub fn decode(record: &[u8]) -> Result<Record, Invalid> {
     // Every record begins with a number. A mark's is its file's salt, by which it can be found after damage.
     let first = f.u64()?;
     Ok(match kind {
-        HEAD => Record::Head { generation: first, previous: LogPosition { generation: f.u64()?, offset: f.u64()? } },
+        HEAD if first <= NUMBER_MAX => {
+            Record::Head { generation: first, previous: LogPosition { generation: f.u64()?, offset: f.u64()? } }
+        }
         MARK => Record::Mark { synced: f.u64()? },
         WRITE => {
             let (member, (vote, offset), mut start) = (read_member(f)?, read_vote(f)?, None);
@@ -68,7 +68,7 @@ pub fn decode(record: &[u8]) -> Result<Record, Invalid> {
                 let (node_member, (position, members)) = (read_member(f)?, read_position(f)?);
                 start = Some(Box::new(Start { node_member, position, members, snapshot: None }));
             }
-            let first_index = f.u64()?;
+            let first_index = read_number(f)?;
             let entries = if f.rest().is_empty() { Vec::new() } else { vec![read_log_entry(f)?] };
             let write = Write { member, number: 0, start, vote, offset, first_index, entries };
             Record::Change(QueueId(first), Request::Write(write))
@@ -310,19 +310,9 @@ impl Log {
     /// Writes zeros ahead of the records, so that the next syncs do not have to make the file grow.
     fn prewrite(&mut self) -> io::Result<()> {
         let (sizes, active) = (self.layout.sizes, self.active.as_mut().expect("a file was activated"));
-        // Large batches lose more to the second write of every byte than they gain at their syncs.
-        if self.last_sync_bytes > sizes.step_bytes / 8
-            || active.prewritten >= sizes.file_bytes.min(active.written + sizes.step_bytes / 2)
-        {
-            return Ok(());
-        }
-        let end = active.prewritten + sizes.step_bytes;
-        while active.prewritten < end {
-            let count = (end - active.prewritten).min(ZEROS.len() as u64);
-            active.file.write(active.prewritten, &ZEROS[..count as usize])?;
-            active.prewritten += count;
-        }
-        active.file.sync()
+        let has_written =
+            write_ahead(&*active.file, &mut active.prewritten, active.written, self.last_sync_bytes, sizes)?;
+        if has_written { active.file.sync() } else { Ok(()) }
     }
 
     /// For when nothing comes: makes the last mark safe, and leaves a full file so that it can be retired.

@@ -96,8 +96,11 @@ impl LogWorker {
     }
 
     fn append(&mut self) -> std::io::Result<()> {
-        if self.link.are_blocks_failing.load(Relaxed) {
-            return Err(std::io::Error::other("its messages cannot be moved to blocks"));
+        // Deleting the queue whose blocks fail is a way out, so that must get through.
+        let deletes =
+            || self.pending.iter().any(|(_, _, request)| matches!(request, Request::Delete | Request::Forget));
+        if self.link.are_blocks_failing.load(Relaxed) && !deletes() {
+            return Err(std::io::Error::other("too many messages wait for blocks that cannot be written or read"));
         }
         // A release that knows no streams must not open a single broker's directory once that has one.
         if self.pending.iter().any(|(_, _, request)| starts_local_stream(request)) {

@@ -17,6 +17,8 @@ mod checkpoint;
 mod chunks;
 mod decision;
 mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod group;
 mod leadership;
 mod lent;
@@ -35,7 +37,7 @@ mod stream_state;
 #[cfg(test)]
 mod tests;
 
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use self::decision::fuzz;
 pub use self::decision::{ClockOffset, Decision, Encoder, Flags, Holder, PART_BYTES_MAX, Refusal, Sender};
 pub use self::link::{Client, TICK, Worker};

@@ -109,7 +109,8 @@ fn apply(group: &mut Group, files: &mut BlockFiles) -> io::Result<()> {
 fn keep_readable(queue: QueueId, group: &mut Group, files: &mut BlockFiles) -> io::Result<()> {
     if std::mem::replace(&mut group.health, Health::KeepsReadable) == Health::Damaged {
         let lost = group.state.blocks.iter_mut().map(|block| block.drop_unreadable(files).map(u64::from));
-        tracing::error!("{} messages of stream {:x} are lost", lost.sum::<io::Result<u64>>()?, queue.0);
+        let lost = lost.sum::<io::Result<u64>>()?;
+        tracing::error!("{lost} messages of stream {:x} are lost", queue.0);
         group.state.drop_empty_blocks();
         files.keep_damaged();
         group.apply(files, |_| {})?;

@@ -12,12 +12,10 @@ use std::sync::{Arc, Weak};
 use crate::store::fs::{File, remove_if_exists, unlink};
 use crate::store::layout::{Layout, LogName};
 use crate::store::record::{MARK_BYTES, Mark, Records};
+use crate::store::zeros::write_ahead;
 
 /// Retired files that wait to be used again. Two cover the swing of a steady flow.
 const RECYCLED_MAX: usize = 2;
-/// What [`Log::prewrite`] writes in one call. The kernel caches a file in pieces of the size that it was first written
-/// in. With pieces of 4 KiB large batches take twice the CPU, and with much larger ones small syncs slow down.
-static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// The file that is being written.
 struct Active {
@@ -311,18 +309,7 @@ impl Log {
         let sizes = self.layout.sizes;
         let Some(active) = self.active.as_mut().filter(|active| !active.failed) else { return Ok(()) };
         let used = active.synced + self.records.written_bytes();
-        // Large batches lose more to the second write of every byte than they gain at their syncs.
-        if self.last_sync_bytes > sizes.step_bytes / 8
-            || active.prewritten >= sizes.file_bytes.min(used + sizes.step_bytes / 2)
-        {
-            return Ok(());
-        }
-        let end = active.prewritten + sizes.step_bytes;
-        while active.prewritten < end {
-            let count = (end - active.prewritten).min(ZEROS.len() as u64);
-            active.file.write(active.prewritten, &ZEROS[..count as usize])?;
-            active.prewritten += count;
-        }
-        self.sync_file()
+        let has_written = write_ahead(&*active.file, &mut active.prewritten, used, self.last_sync_bytes, sizes)?;
+        if has_written { self.sync_file() } else { Ok(()) }
     }
 }

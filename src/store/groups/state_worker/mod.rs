@@ -286,19 +286,18 @@ impl StateWorker {
         let counts = group.state.blocks.iter_mut().filter_map(|block| block.drop_unreadable(&mut self.files).ok());
         if let lost @ 1.. = counts.map(u64::from).sum::<u64>() {
             tracing::error!("{lost} messages of replicated queue {:x} are lost: no other member has them", queue.0);
-            group.state.drop_empty_blocks();
             self.files.keep_damaged();
         }
+        group.state.drop_empty_blocks();
     }
 
     /// Tells the reactors and the log thread what they need to know after some work.
     fn report(&mut self, wake: &dyn Fn(usize)) {
         let link = &*self.link;
         let stalled = self.stalled.iter().filter_map(|queue| self.groups.members.get(queue));
-        let excess =
-            self.loose_bytes.saturating_sub(link.loose_max()) + stalled.map(|it| it.log_bytes()).sum::<usize>();
-        link.excess_bytes.store(excess, SeqCst);
-        link.are_blocks_failing.store(self.must_stop_log(), Relaxed);
+        let unapplied_bytes: usize = stalled.map(|group| group.log_bytes()).sum();
+        link.excess_bytes.store(self.loose_bytes.saturating_sub(link.loose_max()) + unapplied_bytes, SeqCst);
+        link.are_blocks_failing.store(self.must_stop_log(unapplied_bytes), Relaxed);
         link.gauges
             .engine_bytes
             .store(self.upkeep.memory_bytes + self.loose_bytes + link.queued_bytes.load(Relaxed), Relaxed);

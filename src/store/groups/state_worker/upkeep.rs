@@ -100,15 +100,21 @@ impl StateWorker {
         is_due
     }
 
-    /// Whether the loose entries alone put the store behind, and no checkpoint can write them.
-    pub(super) fn is_overfull(&self) -> bool {
-        let limit = 2 * self.link.loose_max() + self.shared.layout.sizes.file_bytes as usize;
-        self.upkeep.is_failing && self.loose_bytes > limit
+    /// What may wait in memory for a disk that fails. The store is behind well before that.
+    fn waiting_bytes_max(&self) -> usize {
+        2 * self.link.loose_max() + self.shared.layout.sizes.file_bytes as usize
     }
 
-    /// A full disk stops the log by itself. Until then the log must take removals, which make room.
-    pub(super) fn must_stop_log(&self) -> bool {
-        self.is_overfull() && !self.upkeep.is_disk_full
+    /// Whether the loose entries alone put the store behind, and no checkpoint can write them.
+    pub(super) fn is_overfull(&self) -> bool {
+        self.upkeep.is_failing && self.loose_bytes > self.waiting_bytes_max()
+    }
+
+    /// `unapplied_bytes` are the log entries that wait for a block to be read. Being behind does not bound those, since a
+    /// follower then still takes one append with each of its ticks.
+    pub(super) fn must_stop_log(&self, unapplied_bytes: usize) -> bool {
+        // A full disk stops the log by itself. Until then the log must take removals, which make room.
+        (self.is_overfull() && !self.upkeep.is_disk_full) || unapplied_bytes > self.waiting_bytes_max()
     }
 
     fn is_checkpoint_due(&self) -> bool {

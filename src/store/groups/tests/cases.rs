@@ -201,6 +201,38 @@ fn while_no_block_can_be_written_the_store_fails_rather_than_fill_memory() {
 }
 
 #[test]
+fn while_no_block_can_be_read_the_store_fails_rather_than_fill_memory() {
+    for is_deleted in [false, true] {
+        let mut rig = Rig::new(2);
+        rig.fill(100, 100, |_| {});
+        rig.node.rest();
+        rig.node.disk.fail(Call::Read, ".blocks", u32::MAX);
+        rig.run(A, |model, out| model.remove(0, out));
+        // As a follower does, it goes on though the store is behind, and stops when that fails.
+        let written = (0..500).position(|_| {
+            rig.submit(A, |model, out| model.append(100, |_| {}, out));
+            rig.node.step();
+            rig.node.tick();
+            rig.node.answers.iter().any(|answer| matches!(answer, Answer::Failing))
+        });
+        assert!(written.is_some_and(|written| written as u64 <= 5 * FILE_BYTES / 100), "{written:?}");
+
+        if is_deleted {
+            rig.node.ask(A, Request::Forget)
+        } else {
+            rig.node.disk.clear_faults()
+        }
+        rig.node.wait(|answer| matches!(answer, Answer::Working)).unwrap();
+        rig.node.rest();
+        rig.node.answers.clear();
+        assert!(!rig.node.client.is_behind());
+        rig.run(QueueId(1), |model, out| model.append(100, |_| {}, out));
+        rig.cut_power();
+        rig.check(if is_deleted { QueueId(1) } else { A });
+    }
+}
+
+#[test]
 fn a_snapshot_is_given_up_only_once_a_new_one_would_be_shorter_than_its_spool() {
     for is_consumed in [false, true] {
         let mut rig = Rig::new(1);
@@ -256,9 +288,13 @@ fn a_lost_file_is_noticed() {
 
 #[test]
 fn an_only_voter_keeps_its_state_under_a_new_id() {
+    [1, 1 << 50].into_iter().for_each(keep_state_under_a_new_id);
+}
+
+fn keep_state_under_a_new_id(entries_past_log: u64) {
     let mut rig = Rig::new(1);
     rig.fill(50, 100, |_| {});
-    let position = Position { index: rig.queues[0].1 + 1, term: 7 };
+    let position = Position { index: rig.queues[0].1 + entries_past_log, term: 7 };
     let start = start(position, "alone".into(), None);
     rig.node.ask(A, Request::Write(Write { start, ..write(2, 0, Vote { term: 7, ..Vote::default() }, 0, Vec::new()) }));
     rig.node.wait(|answer| matches!(answer, Answer::Written { .. })).unwrap();

@@ -257,6 +257,21 @@ fn damage_takes_only_the_messages_that_it_hits_and_no_offset_is_used_again() {
 }
 
 #[test]
+fn a_stream_starts_though_its_log_trims_a_block_that_is_lost() {
+    let mut rig = Rig::new(1, 1);
+    rig.fill(600);
+    rig.node.rest();
+    rig.write(A, 1, 10).unwrap();
+    rig.node.disk.cut_power();
+    rig.node.disk.paths(".blocks").iter().for_each(|path| rig.node.disk.remove(path).unwrap());
+    let (node, recovered) = Node::open(&rig.node.disk, 2, false).unwrap();
+    rig.node = node;
+    let image = &recovered.local_streams[0].image;
+    assert_eq!((image.stream.as_ref().unwrap().0.first_offset, image.next_seq), (10, 601));
+    assert_eq!(rig.read(A, 0..601, None).unwrap(), [600]);
+}
+
+#[test]
 fn a_small_read_looks_at_little_even_if_its_filter_takes_nothing() {
     let mut rig = Rig::new(1, 1);
     rig.fill(200);
