@@ -87,7 +87,7 @@ function lossText({ before, after }, ready = 0, all = 0) {
   if (all === 0 || DROPPING_KEYS.every((key) => !(key in after) || literal(after[key]) === literal(before[key])))
     return "";
   const excess = after.overflow === "drop-head" ? ready - Number(after["max-length"] ?? ready) : 0;
-  const fate = "dead-letter-exchange" in after ? "dead-lettered" : "dropped";
+  const fate = "dead-letter-exchange" in after ? "dead-lettered or dropped" : "dropped";
   if (excess > 0) return `${count(excess)} of its ${plural(all, "message")} will be ${fate} at once.`;
   const isOnlyLength = DROPPING_KEYS.every((key) => key === "max-length" || key === "overflow" || !(key in after));
   return isOnlyLength ? "" : `Its ${plural(all, "message")} may be ${fate}.`;

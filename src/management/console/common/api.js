@@ -61,9 +61,13 @@ async function send(method, path, { query = {}, body, headers } = {}) {
   const error = status < 200 || status > 299 ? new ApiError(status, refusal(status, text)) : undefined;
   if (error?.isOutage && method !== "GET") error.message += " The request may have taken effect all the same.";
   dispatchEvent(new Event(error?.isOutage ? "broker-lost" : "broker-reached"));
-  if (status === 401 && path[0] === "whoami") dispatchEvent(new Event("login-ended"));
+  if (status === 401 && path[0] === "whoami") {
+    dispatchEvent(new Event("login-ended"));
+    // A form shows this once the user has logged in again.
+    throw new ApiError(status, "Your login had ended. Try again.");
+  }
   // A missing right and an ended login look alike, and only the second is refused here too.
-  else if (status === 401 && path[0] !== "login") await get(["whoami"]);
+  if (status === 401 && path[0] !== "login") await get(["whoami"]);
   if (error) throw error;
   return { status, text };
 }

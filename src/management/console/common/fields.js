@@ -70,7 +70,10 @@ export function nameField(label, suggest, options) {
     const typed = field.read();
     // The field works without suggestions, and submitting it reports whatever is wrong.
     const names = await suggest(typed).catch(() => []);
-    if (typed === field.read()) list.replaceChildren(...names.map((value) => h("option", { value })));
+    if (typed === field.read())
+      list.replaceChildren(
+        ...names.map((value) => h("option", { value, label: visible(value) !== value && visible(value) })),
+      );
   };
   field.input.addEventListener("focus", update);
   field.input.addEventListener("input", update);

@@ -87,12 +87,15 @@ export function stats(figures) {
   return h("div", { class: "stats" }, tiles);
 }
 
+/** Text that stands alone may be a name. @param {Child} content */
+export const marked = (content) => (typeof content === "string" ? visible(content) : content);
+
 /** Labelled values. One that is false is left out. @param {[label: string, value: Child][]} pairs */
 export function facts(pairs) {
   const shown = pairs.filter(([, value]) => value !== false);
   const rows = shown.map(([label, value]) => [
     h("dt", {}, label),
-    h("dd", {}, value || value === 0 ? value : muted(NONE)),
+    h("dd", {}, value || value === 0 ? marked(value) : muted(NONE)),
   ]);
   return h("dl", { class: "facts" }, rows);
 }

@@ -1,5 +1,6 @@
 import { h } from "./dom.js";
-import { NONE, visible } from "./format.js";
+import { NONE } from "./format.js";
+import { marked } from "./parts.js";
 
 /** @import { Child } from "./dom.js" */
 
@@ -49,7 +50,7 @@ function bodyCell(column, row) {
   const content = column.cell(row);
   const isNothing = column.numeric && (content === "0" || content === "0/s" || content === NONE);
   const attributes = { class: classesOf(column) + (isNothing ? " faint" : ""), "data-title": column.title };
-  return h("td", attributes, typeof content === "string" ? visible(content) : content);
+  return h("td", attributes, marked(content));
 }
 
 /** @template Row @param {Column<Row>} column @param {Order} [order] */
