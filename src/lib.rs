@@ -38,6 +38,7 @@ mod context;
 pub mod fuzzing;
 mod ids;
 mod links;
+mod logging;
 mod management;
 mod message;
 mod protocol;
@@ -50,6 +51,7 @@ mod server;
 mod shard;
 #[cfg(test)]
 mod simulation;
+mod stalls;
 mod store;
 #[doc(hidden)]
 pub mod system;

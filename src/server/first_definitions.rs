@@ -13,6 +13,7 @@ use super::{Config, Error, FirstUser, text_file};
 use crate::catalog::{
     Catalog, Change, Definition, DefinitionCommand, Exchange, MemoryLimit, NodeSettings, Refusal, Vhost,
 };
+use crate::logging::{Actor, Via};
 use crate::management::definitions::report::Report;
 use crate::management::definitions::{self, Entries, Plan};
 
@@ -120,7 +121,7 @@ impl Explanation<'_> {
     }
 
     pub fn log_success(&self) {
-        self.0.iter().for_each(|(_, _, report)| report.log());
+        self.0.iter().for_each(|(path, _, report)| report.log(&Actor::without_user(Via::Start), None, Some(path)));
     }
 
     pub fn error(&self, refusal: &Refusal) -> Error {

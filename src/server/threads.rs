@@ -13,16 +13,19 @@ use super::clock_watcher::ClockWatcher;
 use super::listeners::Listeners;
 use super::monitor::{self, Monitor};
 use super::resources::Resources;
+use super::start_and_stop::StopLine;
 use super::startup::ShardParts;
-use super::{Config, Error, random, tls};
+use super::{Config, Error, cgroup, random, tls};
 use crate::catalog::{Change, DefinitionCommand, Outcome};
 use crate::clock::{Clock, WallClock};
 use crate::cluster::ClusterStatus;
+use crate::logging::{Actor, Via};
 use crate::management::{self, Commits, ControlThread, Endpoint, Events, Gauges};
 use crate::message::pool;
 use crate::reactor::peers::PeerHandle;
 use crate::reactor::{self, ControlCommand, HandshakeThread, Reactor, ReactorHandle, Setup, Storage};
-use crate::shard::ExternalCommand;
+use crate::shard::{ExternalCommand, Shard};
+use crate::stalls::StallLog;
 use crate::store::backup::LiveDisk;
 use crate::store::groups::GroupStore;
 use crate::store::{self, Store};
@@ -36,6 +39,7 @@ pub struct Threads {
     wall_clock: WallClock,
     other_cores: Vec<usize>,
     store_gauges: Vec<Arc<store::Gauges>>,
+    stalls: Arc<StallLog>,
     /// The control thread takes them when it starts.
     events: Option<Events>,
     control: Option<ControlThread>,
@@ -44,6 +48,8 @@ pub struct Threads {
     joinable: Vec<JoinHandle<()>>,
     /// Each watcher runs until its sender here is dropped.
     stop_watchers: Vec<mpsc::Sender<()>>,
+    /// It has one once the start has been logged.
+    pub stop_line: Option<StopLine>,
 }
 
 /// What the control thread serves, and what it shows that the other threads do not know.
@@ -72,6 +78,7 @@ impl Threads {
         let (reactor_handles, all_endpoints) = reactor::connect(resources.reactors).map_err(Error::new)?;
         let store_gauges = reactors.iter().map(|(store, _)| store.engine.gauges()).collect();
         let (events, instance_id) = (config.event_exchange.then(Events::open), random());
+        let stalls = Arc::new(StallLog::new(reactors.len(), Box::new(cgroup::throttled_time), clock.now()));
         let mut reactor_threads = Vec::new();
         for (index, ((store, parts), endpoints)) in (0..).zip(reactors.into_iter().zip(all_endpoints)) {
             let (core, handle) =
@@ -79,7 +86,8 @@ impl Threads {
             let shares_core = core.map_or(other_cores.len() == 1, |core| other_cores.contains(&core));
             let storage = Storage::spawn(store, index, other_cores.clone(), shares_core, handle).map_err(Error::new)?;
             let (handles, busy_poll) = (reactor_handles.clone(), config.busy_poll);
-            let setup = Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core };
+            let setup =
+                Setup { index, handles, endpoints, storage, clock, busy_poll, shares_core, stalls: stalls.sink() };
             let sink = events.as_ref().map(|events| events.sender.sink());
             let node_settings = config.node_settings.clone();
             reactor_threads.push((format!("reactor-{index}"), move || {
@@ -108,11 +116,13 @@ impl Threads {
             wall_clock: clock_watcher.wall_clock.clone(),
             other_cores: other_cores.clone(),
             store_gauges,
+            stalls,
             events,
             control: None,
             handshake_threads: Vec::new(),
             joinable: Vec::new(),
             stop_watchers: Vec::new(),
+            stop_line: None,
         };
         for (name, run) in reactor_threads {
             threads.joinable.push(thread::Builder::new().name(name).spawn(run).map_err(Error::new)?);
@@ -124,15 +134,23 @@ impl Threads {
     /// It comes before the monitor, which counts its memory.
     pub fn spawn_group_store(&mut self, store: GroupStore) -> Result<(), Error> {
         self.store_gauges.push(store.gauges.clone());
-        let threads = reactor::spawn_group_store(store, &self.other_cores, &self.reactor_handles);
+        let threads =
+            reactor::spawn_group_store(store, &self.other_cores, &self.reactor_handles, self.clock, self.stalls.sink());
         self.joinable.extend(threads.map_err(Error::new)?);
         Ok(())
     }
 
     pub fn spawn_monitor(&mut self, config: &Config) -> Result<Arc<Gauges>, Error> {
         let events = self.events.as_ref().map(|events| events.sender.sink());
-        let mut monitor = Monitor::new(config, self.reactor_handles.clone(), self.store_gauges.clone(), events)
-            .map_err(Error::new)?;
+        let mut monitor = Monitor::new(
+            config,
+            self.reactor_handles.clone(),
+            self.store_gauges.clone(),
+            events,
+            self.stalls.clone(),
+            self.clock,
+        )
+        .map_err(Error::new)?;
         monitor.check();
         let gauges = monitor.gauges.clone();
         self.spawn_watcher("monitor", move |stop| monitor.run(stop))?;
@@ -165,6 +183,7 @@ impl Threads {
             stored,
             commits,
             gauges,
+            stalls: self.stalls.clone(),
             disk,
             definitions_limit: resources.definitions_limit,
             reactor_cores: config.cores.clone(),
@@ -204,10 +223,10 @@ impl Threads {
         self.reactor_handles[0].send(ControlCommand::CloseListeners);
     }
 
-    /// Changes definitions. `reply` is called on a reactor when the change is stored and applied, or refused.
+    /// Makes the first definitions. `reply` is called on a reactor when the change is stored and applied, or refused.
     pub fn define(&self, commands: Vec<DefinitionCommand>, reply: impl FnOnce(Outcome) + Send + 'static) {
-        let (commands, reply) = (commands.into(), Box::new(reply));
-        self.reactor_handles[0].send_to_shard(ExternalCommand::Define { commands, declarer: None, reply });
+        let define = |shard: &mut Shard| shard.define_as(Actor::without_user(Via::Start), commands, Box::new(reply));
+        self.reactor_handles[0].send_to_shard(ExternalCommand::Visit(Box::new(define)));
     }
 }
 

@@ -5,7 +5,9 @@ mod arguments;
 mod backup;
 mod change;
 mod cluster;
+mod history;
 mod import;
+mod log_level;
 mod migrate;
 mod offsets;
 mod output;
@@ -14,6 +16,7 @@ mod ping;
 mod progress;
 mod recover;
 mod repair;
+mod top;
 mod view;
 
 pub use self::arguments::Command;
@@ -26,6 +29,7 @@ impl Command {
             Self::Ping(command) => ping::ping(command),
             Self::Status(status) => view::status(status),
             Self::List(list) => view::list(list),
+            Self::Top(command) => top::top(command),
             Self::Explain(explain) => view::explain(explain),
             Self::Add(add) => match &add.addition {
                 Addition::User(user) => change::add_user(user),
@@ -50,6 +54,7 @@ impl Command {
             Self::Discard(discard) => repair::discard(discard),
             Self::Redrive(redrive) => repair::redrive(redrive),
             Self::Backup(backup) => backup::backup(backup),
+            Self::LogLevel(command) => log_level::log_level(command),
             Self::Offsets(command) => offsets::offsets(command),
             Self::Cluster(cluster) => match &cluster.command {
                 ClusterCommand::Status(status) => cluster::status(status),

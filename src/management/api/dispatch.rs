@@ -18,6 +18,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use percent_encoding::percent_decode_str;
 
+use super::in_doubt::PendingChange;
 use super::request::ApiRequest;
 use super::routes::{ROUTES, Route};
 use crate::amqp::Name;
@@ -118,28 +119,42 @@ async fn answer(
     match (&head.method, path) {
         (&Method::POST, "login") => {
             let input = Input::parse(&read(body, LOGIN_MAX).await?)?;
-            return login::log_in(&node.catalog(), &mut node.sessions(), node.clock.now(), &input, &head.headers, peer);
+            let reply =
+                login::log_in(&node.catalog(), &mut node.sessions(), node.clock.now(), &input, &head.headers, peer);
+            node.logins().count(reply.is_ok());
+            return reply;
         }
         (&Method::POST, "logout") => return login::log_out(&mut node.sessions(), &head.headers, peer),
         _ => {}
     }
-    let user = node.identify(&head.headers, peer)?;
+    let user = node.log_in(&head.headers, peer)?;
     let _busy = activity.mark_busy();
     let (route, parts) = find_route(&node, &head.method, path)?;
     route.role.check(&user)?;
     // A binding's properties key is longer than its routing key.
     parts.iter().filter(|(name, _)| *name != "key").try_for_each(|(_, part)| short("a name", part).map(drop))?;
     let Query(query) = Query::try_from_uri(&head.uri).map_err(Error::bad)?;
-    let mut request =
-        ApiRequest { node: node.clone(), user, parts, query: Input(query), headers: head.headers, body: Bytes::new() };
+    let mut request = ApiRequest {
+        node: node.clone(),
+        user,
+        parts,
+        query: Input(query),
+        headers: head.headers,
+        body: Bytes::new(),
+        from: Some(peer.remote.ip()),
+    };
     check_vhost(&request, route)?;
     // Definitions take several times the memory of their text, so a file that is larger than their limit cannot fit.
     let definitions_max = DEFINITIONS_MAX.min(node.definitions_limit.bytes);
     let body_max = if route.path.starts_with("definitions") { definitions_max } else { BODY_MAX };
     request.body = read(body, body_max).await?.into();
 
+    if route.path.starts_with("health") || route.path.starts_with("aliveness") {
+        return node.reactors.priority.urgently(handle(route, request, peer)).await;
+    }
     // A task of its own runs to the end even if the client goes, so nothing is left half done.
-    tokio::spawn(handle(route, request, peer)).await.map_err(Error::internal)?
+    let pending = PendingChange::new(route, &request);
+    tokio::spawn(pending.watch(handle(route, request, peer))).await.map_err(Error::internal)?
 }
 
 async fn handle(route: &Route, mut request: ApiRequest, peer: Peer) -> Reply {

@@ -75,9 +75,11 @@ const FILES: &[(&str, &str)] = embed![
     "views/queue-members.js",
     "views/queue.js",
     "views/queues.js",
+    "views/stalls.js",
     "views/stream.js",
     "views/users.js",
     "views/vhosts.js",
+    "views/waits.js",
 ];
 
 /// Only these files run, they reach only this server, no script can write markup, and no other page can frame them.
