@@ -38,7 +38,7 @@ export function repair(vhost, queue, isStream) {
   action.input.addEventListener("change", () => replace(place, action.read() === "move" && destination.node));
 
   async function run() {
-    const name = action.read();
+    const [name, target] = [action.read(), destination.read()];
     const match = matches.read().split("\n").filter(Boolean);
     const sums = { examined: 0, count: 0, not_dead: 0, queue_gone: 0, unacked: 0 };
     const summary = () =>
@@ -66,7 +66,7 @@ export function repair(vhost, queue, isStream) {
       const stretch = await post(["queues", vhost, queue, name], {
         match,
         cursor,
-        ...(name === "move" && { destination: destination.read() }),
+        ...(name === "move" && { destination: target }),
         ...(name === "find" && { count: SHOWN_MAX - sums.count }),
       });
       for (const message of stretch.messages ?? []) {
