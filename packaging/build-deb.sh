@@ -22,6 +22,7 @@ root=$scratch/debian/leveret
 install -D --strip -t "$root/usr/bin" "$target/$folder"/{leveret,leveret-bench}
 install -D -m 644 -t "$root/etc/leveret" packaging/leveret.toml
 install -D -m 644 -t "$root/lib/systemd/system" packaging/leveret.service
+install -D -m 644 -t "$root/usr/share/leveret" packaging/monitoring/{alerts.yml,grafana-dashboard.json}
 install -D -t "$root/DEBIAN" packaging/debian/{postinst,prerm,postrm}
 install -m 644 -t "$root/DEBIAN" packaging/debian/conffiles
 mkdir -p "$root/usr/share/doc/leveret"

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, mpsc};
 use std::time::Duration;
 
+use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -32,9 +33,11 @@ use crate::catalog::{
 };
 use crate::clock::{Clock, WallClock};
 use crate::cluster::{PeerState, View};
+use crate::context::meters::Logins;
 use crate::ids::{NodeNumber, QueueAddress, QueueId};
 use crate::links::Supervisor;
 use crate::links::client::Dialler;
+use crate::logging::Actor;
 use crate::queue::{Answer, Request};
 use crate::shard::report::MemoryReport;
 use crate::stalls::StallLog;
@@ -80,6 +83,7 @@ pub struct Node {
     rates: Mutex<Rates>,
     sessions: Mutex<Sessions>,
     history: Mutex<History>,
+    logins: Mutex<Logins>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -143,6 +147,7 @@ impl Node {
             rates: Mutex::default(),
             sessions: Mutex::default(),
             history: Mutex::default(),
+            logins: Mutex::default(),
         }
     }
 
@@ -185,14 +190,23 @@ impl Node {
         finished
     }
 
-    /// The user who sent a request. A session means that a console is open, so the history is kept for its charts.
+    /// The logins over HTTP.
+    pub fn logins(&self) -> MutexGuard<'_, Logins> {
+        lock(&self.logins)
+    }
+
+    /// The user who sent a request.
     pub fn identify(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
-        let now = self.clock.now();
-        let user = login::identify(&self.catalog(), &mut self.sessions(), now, headers, peer)?;
-        if login::uses_session(headers, peer) {
-            self.history().watch(now);
+        login::identify(&self.catalog(), &mut self.sessions(), self.clock.now(), headers, peer)
+    }
+
+    /// The same, to be called once for each request. One that has credentials counts as a login.
+    pub fn log_in(&self, headers: &HeaderMap, peer: Peer) -> Result<Arc<User>> {
+        let user = self.identify(headers, peer);
+        if headers.contains_key(AUTHORIZATION) && !login::uses_session(headers, peer) {
+            self.logins().count(user.is_ok());
         }
-        Ok(user)
+        user
     }
 
     /// Applies the commits that wait. They are sent before anybody is answered, so the catalog is then current.
@@ -232,8 +246,8 @@ impl Node {
         self.define_as(None, commands).await
     }
 
-    /// The same, with the user whom the events are to name.
-    pub async fn define_as(&self, user: Option<&Name>, mut commands: Vec<DefinitionCommand>) -> Result<Outcome> {
+    /// The same, with the actor whom the audit lines and the events are to name.
+    pub async fn define_as(&self, actor: Option<Actor>, mut commands: Vec<DefinitionCommand>) -> Result<Outcome> {
         let given = commands.len();
         if self.peers.is_some() {
             let catalog = self.catalog();
@@ -241,7 +255,7 @@ impl Node {
             commands.splice(..0, expectations);
         }
         let added = commands.len() - given;
-        let outcome = self.reactors.define(user.filter(|_| self.events.is_some()).cloned(), commands).await;
+        let outcome = self.reactors.define(actor, commands).await;
         self.catch_up();
         let mut refusal = match outcome? {
             Ok(is_new) => return Ok(Ok(is_new)),

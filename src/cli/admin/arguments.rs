@@ -60,6 +60,7 @@ pub enum Command {
     Discard(Discard),
     Redrive(Redrive),
     Backup(Backup),
+    LogLevel(LogLevel),
     Offsets(Offsets),
     Explain(Explain),
     Cluster(Cluster),
@@ -93,7 +94,7 @@ command! {
     List {
         /// queues, exchanges, bindings, connections, channels, consumers, users, vhosts, permissions,
         /// topic-permissions, policies, operator-policies, vhost-limits, user-limits, shovels, federation-links,
-        /// parameters, drops, stalls or reactors
+        /// parameters, history, drops, stalls or reactors
         #[argh(positional)]
         pub kind: String,
         /// only those in this vhost
@@ -111,6 +112,15 @@ command! {
         /// turn the order around
         #[argh(switch)]
         pub reverse: bool,
+        /// for history: from this time, as in 14:03 (UTC) or 10m (ago); a table has the last minute by default
+        #[argh(option, arg_name = "TIME")]
+        pub since: Option<String>,
+        /// for history: up to this time
+        #[argh(option, arg_name = "TIME")]
+        pub until: Option<String>,
+        /// for history: the seconds that each row covers
+        #[argh(option, arg_name = "SECONDS")]
+        pub step: Option<u64>,
         /// print JSON
         #[argh(switch)]
         pub json: bool,
@@ -365,6 +375,19 @@ command! {
         /// the vhost (default /)
         #[argh(option, short = 'p', arg_name = "NAME", default = "root()")]
         pub vhost: String,
+    }
+}
+
+command! {
+    /// Show or change the level of one node's log, until its next start.
+    #[argh(subcommand, name = "log-level")]
+    LogLevel {
+        /// off, error, warn, info or debug; audit lines need info or debug
+        #[argh(positional)]
+        pub level: Option<String>,
+        /// print JSON
+        #[argh(switch)]
+        pub json: bool,
     }
 }
 

@@ -5,7 +5,9 @@ mod arguments;
 mod backup;
 mod change;
 mod cluster;
+mod history;
 mod import;
+mod log_level;
 mod migrate;
 mod offsets;
 mod output;
@@ -52,6 +54,7 @@ impl Command {
             Self::Discard(discard) => repair::discard(discard),
             Self::Redrive(redrive) => repair::redrive(redrive),
             Self::Backup(backup) => backup::backup(backup),
+            Self::LogLevel(command) => log_level::log_level(command),
             Self::Offsets(command) => offsets::offsets(command),
             Self::Cluster(cluster) => match &cluster.command {
                 ClusterCommand::Status(status) => cluster::status(status),

@@ -23,7 +23,7 @@ import {
   stats,
 } from "../common/parts.js";
 import { peekCard } from "../common/peek.js";
-import { distributionChart, gainLines } from "../common/percentiles.js";
+import { distributionChart } from "../common/percentiles.js";
 import { session } from "../common/session.js";
 import { COUNTS, RATES, TIMES, Watch } from "../common/timeline.js";
 import { rateOf } from "../common/types.js";
@@ -43,8 +43,11 @@ export function queuePage(page, vhost, name) {
   const streamMessages = streamPeekCard(vhost, path);
   /** @type {Queue | undefined} */
   let known;
-  // A stream allows neither.
+  const find = button("Find", () => repair(vhost, name, true));
+  find.hidden = true;
+  // A stream allows none of these.
   const takers = [
+    button("Find and repair", () => repair(vhost, name, false)),
     button("Get", () => getMessages(vhost, name)),
     button("Purge", () => purge(vhost, name, known), "danger"),
   ];
@@ -57,6 +60,7 @@ export function queuePage(page, vhost, name) {
     messages.follow({ ready, unacked, delayed }, queue.consumers > 0);
     const isStream = queue.type === "stream";
     for (const taker of takers) taker.hidden = isStream;
+    find.hidden = !isStream;
     const bindings = await shortList(page, "bindings", [...path, "bindings"], (/** @type {Binding[]} */ rows) =>
       bindingTable(rows, ["source"]),
     );
@@ -88,7 +92,7 @@ export function queuePage(page, vhost, name) {
     ),
   ]);
   return [
-    heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, [...takers, deleter]) }),
+    heading(name, { above: crumbs("Queues", vhost), actions: actions(vhost, name, [find, ...takers, deleter]) }),
     content,
   ];
 }
@@ -101,7 +105,7 @@ const queueStats = (queue) =>
     ["Delayed", count(queue.messages_delayed)],
     ["Consumers", count(queue.consumers)],
     ["Wait p99", micros(queue.latency?.wait?.p99)],
-    ["Oldest", micros(queue.latency?.oldest_age)],
+    ["Behind", micros(queue.latency?.behind)],
   ]);
 
 /** @param {Queue} queue */
@@ -113,12 +117,11 @@ function warning(queue) {
   return h("p", { class: "callout" }, text);
 }
 
-/** @param {string} vhost @param {string} name @param {HTMLElement[]} destructive */
-function actions(vhost, name, destructive) {
+/** @param {string} vhost @param {string} name @param {HTMLElement[]} others */
+function actions(vhost, name, others) {
   return [
     button("Show on map", () => go(["map"], { vhost, selected: `queue:${name}` })),
-    button("Find and repair", () => repair(vhost, name)),
-    destructive,
+    others,
     button("Publish", () => publish(vhost, "", { key: name }), "primary"),
   ];
 }
@@ -142,10 +145,16 @@ function charts(watch) {
 
 /** @param {Queue} queue @param {Watch<Queue>} watch */
 function waiting({ latency }, watch) {
-  const lines = gainLines((/** @type {Queue} */ queue) => queue.latency?.wait);
+  const overTime = watch.chart("Waiting time", TIMES, {
+    p50: (queue) => queue.latency?.wait?.p50,
+    p99: (queue) => queue.latency?.wait?.p99,
+    "Oldest ready": (queue) => queue.latency?.oldest_age,
+    "Oldest unacked": (queue) => queue.latency?.oldest_unacked_age,
+  });
+  const covered = latency && note(`Percentiles cover the last ${Math.round(latency.window / 1e6)} s.`);
   const times = { "Until delivered": latency?.wait, "Then until acked": latency?.ack };
   return [
-    card("How long messages wait", watch.chart("Waiting time", TIMES, lines)),
+    card("How long messages wait", [overTime, covered]),
     card("Distribution", distributionChart("Waiting time by percentile", times, "Nothing was delivered lately")),
   ];
 }
