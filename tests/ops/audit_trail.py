@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 JSON_LOG = "log.format = 'json'\n"
-TABLE = (Path(__file__).resolve().parents[2] / "src/management/api/routes.rs").read_text().partition("pub static ROUTES")[2]
+TABLE = (
+    (Path(__file__).resolve().parents[2] / "src/management/api/routes.rs").read_text().partition("pub static ROUTES")[2]
+)
 CHANGING_ROUTES = {" ".join(route) for route in re.findall(r'(PUT|POST|DELETE|PATCH) "([^"]+)" =>', TABLE)}
 
 # These change something only in a cluster, so tests/cluster/test_audit.py walks them.

@@ -1,5 +1,6 @@
 """Each test causes a stall, and finds it as an operator would. A busy machine adds stalls of its own."""
 
+import json
 import os
 import re
 import signal
@@ -98,6 +99,7 @@ def test_a_pause_under_load_is_the_worst_figure_wherever_it_lands(start, delays,
     assert stall["timestamp"] / 1e3 < stopped + 0.05 < stall["timestamp"] / 1e3 + stall["length"] / 1e6
     assert datetime.fromisoformat(stall["time"]).timestamp() == pytest.approx(stall["timestamp"] / 1e3, abs=0.001)
     assert "a long stall" in broker.logged('cause="descheduled"')
+    assert json.loads(broker.admin("top", "--json"))["stalls"][0]["length"] >= stall["length"]
     until(lambda: counted(broker, "stall_seconds", "descheduled") > PAUSE - 0.05)
 
 
@@ -156,5 +158,6 @@ def test_an_alarm_is_listed_while_it_lasts(start):
 
     assert found(f"since={first['timestamp'] + 1}&until={first['timestamp'] + 2}") == ["alarm"]
     assert found(f"until={first['timestamp'] - 1}") == found(f"since={first['timestamp'] + 3_600_000}") == []
+    assert broker.list("stalls", "--name", "alarm", "--since", "1s") != broker.list("stalls", "--until", "1h") == []
     assert get(broker, "api/stalls?since=noon").status_code == 400
     assert "no vhost" in refusal(broker.attempt("list", "stalls", "--vhost", "/"))

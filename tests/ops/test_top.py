@@ -11,7 +11,12 @@ import pytest
 from running import PATIENCE, environment, refusal
 
 NAME = "slow\x1b[31m\tqueue"
-TITLES = ["Reactors, since the last view", "Slowest queues", "Slowest consumers", "Recent stalls"]
+TITLES = [
+    "Reactors, since the last view",
+    "Slowest queues",
+    "Slowest consumers",
+    "Recent stalls, the longest of five minutes",
+]
 
 
 @pytest.fixture

@@ -112,10 +112,10 @@ command! {
         /// turn the order around
         #[argh(switch)]
         pub reverse: bool,
-        /// for history: from this time, as in 14:03 (UTC) or 10m (ago); a table has the last minute by default
+        /// for history and stalls: from this time, as in 14:03 (UTC) or 10m (ago); history's table has the last minute by default
         #[argh(option, arg_name = "TIME")]
         pub since: Option<String>,
-        /// for history: up to this time
+        /// for history and stalls: up to this time
         #[argh(option, arg_name = "TIME")]
         pub until: Option<String>,
         /// for history: the seconds that each row covers

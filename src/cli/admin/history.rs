@@ -1,4 +1,4 @@
-//! What `list history` has that other lists lack: a range of time, and the time of day. That is in UTC, like the log.
+//! A range of time, for `list history` and `list stalls`, and the time of day. That is in UTC, like the log.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -36,10 +36,13 @@ fn parse_time(text: &str, now: u64, earliest: u64) -> Option<u64> {
 }
 
 /// The query's parameters for the range that `list` asks for.
-pub fn range(list: &List, is_history: bool) -> Result<[(&'static str, Option<String>); 3], Error> {
+pub fn range(list: &List, kind: &str) -> Result<[(&'static str, Option<String>); 3], Error> {
     let has_range = list.since.is_some() || list.until.is_some();
-    if !is_history && (has_range || list.step.is_some()) {
-        return Err(Error::new("--since, --until and --step are only for `list history`"));
+    let is_history = kind == "history";
+    if !is_history && (list.step.is_some() || (has_range && kind != "stalls")) {
+        return Err(Error::new(
+            "--since and --until are only for `list history` and `list stalls`, and --step for the first",
+        ));
     }
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
     let parse = |flag, text: &str, earliest| {

@@ -88,7 +88,7 @@ pub fn list(list: &List) -> Result<(), Error> {
     let fetched = fields.join(",") + if is_history && !list.json { ",timestamp" } else { "" };
     let parameters =
         [("name", list.name.clone()), ("sort", list.sort.clone()), ("columns", is_narrowed.then_some(fetched))];
-    let parameters = parameters.into_iter().chain(history::range(list, is_history)?);
+    let parameters = parameters.into_iter().chain(history::range(list, kind)?);
     let query: Vec<_> = parameters.filter_map(|(name, value)| Some(format!("{name}={}", encode(&value?)))).collect();
     let mut answer = list.target().connect()?.get(&format!("{route}?{}", query.join("&")))?;
     if let (Some(objects), Some(vhost), Scope::Filtered) = (answer.as_array_mut(), &list.vhost, scope) {

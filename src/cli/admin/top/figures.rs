@@ -13,6 +13,8 @@ use crate::server::Error;
 
 /// The reactors' times are the difference between two readings. The first view does not wait long for its second.
 const FIRST_INTERVAL: Duration = Duration::from_millis(500);
+/// A view has the longest stalls of this span. If it had the latest, a few short ones would soon hide the one that matters.
+const STALLS_SPAN: Duration = Duration::from_mins(5);
 const MEASURES: [&str; 3] = ["turn", "socket_to_socket", "sync"];
 const REACTORS: &str = "reactors?columns=node,reactor,core,busy,connections,queues,turn,socket_to_socket,sync";
 const QUEUES: &str = "sort=latency.behind&columns=vhost,name,node,messages_ready,messages_unacknowledged,consumers,message_stats,latency";
@@ -43,19 +45,23 @@ impl Figures {
         let reactors: Vec<_> = items(&self.reactors).iter().map(|it| since(it, items(&before))).collect();
         let slowest = |kind, query| {
             let route = path(kind, self.vhost.as_deref().as_slice());
-            self.first_page(&format!("{route}?{query}&sort_reverse=true&"))
+            self.first_page(&format!("{route}?{query}"))
         };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let since = now.saturating_sub(STALLS_SPAN).as_millis();
         Ok(json!({
-            "timestamp": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            "timestamp": now.as_millis() as u64,
             "reactors": reactors,
             "queues": slowest("queues", QUEUES)?,
             "consumers": slowest("consumers", CONSUMERS)?,
-            "stalls": self.first_page("stalls?")?,
+            "stalls": self.first_page(&format!("stalls?since={since}&sort=length"))?,
         }))
     }
 
+    /// The rows with the highest values of the field that `route` sorts by.
     fn first_page(&self, route: &str) -> Result<Value, Error> {
-        Ok(self.api.get(&format!("{route}page=1&page_size={ROWS_MAX}"))?.get("items").cloned().unwrap_or_default())
+        let page = self.api.get(&format!("{route}&sort_reverse=true&page=1&page_size={ROWS_MAX}"))?;
+        Ok(page["items"].clone())
     }
 }
 

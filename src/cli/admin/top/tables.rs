@@ -62,7 +62,7 @@ const TABLES: [(&str, &str, &[Column]); 4] = [
         ],
     ),
     (
-        "Recent stalls",
+        "Recent stalls, the longest of five minutes",
         "stalls",
         &[
             ("began", "time", cell),
