@@ -72,7 +72,8 @@ def test_every_kind_fills_its_columns(broker, channel):
     # What nothing here has given a value.
     unset = {"policy", "client_properties.connection_name", "queue", "core", "sync.p99", "reason", "error"}
     for kind in refusal(broker.attempt("list", "nothing")).split("there are ")[1].strip().split(", "):
-        if kind == "history":
+        # What these have depends on the time, and other tests list them.
+        if kind in ["history", "stalls"]:
             continue
         heading = broker.admin("list", kind).splitlines()[0].split()
         for found in broker.list(kind)[:1]:
