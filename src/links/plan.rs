@@ -105,14 +105,17 @@ fn json(parameter: &Parameter) -> Json {
     serde_json::from_str(&parameter.json).unwrap_or_default()
 }
 
+/// An upstream that a policy chooses, with the set that it comes from.
+type Choice<'a> = (SetMember, Option<&'a Arc<Parameter>>);
+
 /// Plans the links of one vhost.
 pub struct Planner<'a> {
     catalog: &'a Catalog,
     vhost: &'a VhostRecord,
     /// The cluster's name, if it has been given one.
     cluster_name: Option<String>,
-    /// The upstreams that each policy chooses, each with the set that it comes from.
-    chosen: BTreeMap<Name, Vec<(SetMember, Option<&'a Arc<Parameter>>)>>,
+    /// By the name of the policy.
+    chosen: BTreeMap<Name, Vec<Choice<'a>>>,
 }
 
 impl<'a> Planner<'a> {
@@ -136,7 +139,7 @@ impl<'a> Planner<'a> {
         self.catalog.parameters.get(&(self.vhost.definition.name.clone(), component.into(), name.clone()))
     }
 
-    fn choose(&self, policy: &Policy) -> Vec<(SetMember, Option<&'a Arc<Parameter>>)> {
+    fn choose(&self, policy: &Policy) -> Vec<Choice<'a>> {
         let key = |key| policy.definition.view().get(key).and_then(Value::as_str);
         let alone = |upstream: Name| (SetMember { upstream, keys: Default::default() }, None);
         let all = || self.parameters(UPSTREAM).map(|it| it.name.clone());

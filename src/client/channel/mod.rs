@@ -20,8 +20,8 @@ use std::collections::VecDeque;
 
 use self::declare::Unchanged;
 use self::long_work::Work;
-use self::tracing::FollowedMessages;
 pub use self::review::Review;
+use self::tracing::FollowedMessages;
 use super::confirms::Confirms;
 use super::consumers::Consumers;
 use super::direct_reply::ReplyConsumer;

@@ -57,9 +57,8 @@ fn check_access(request: &ApiRequest) -> Result<()> {
 pub async fn own_part(request: &ApiRequest, id: u64, conditions: &[String], is_last: bool) -> Result<Part> {
     check_access(request)?;
     let (vhost, user, clock) = (request.vhost(&request.node.catalog())?.0, request.user.clone(), request.node.clock);
-    let permissions: Permissions = Box::new(move |catalog, check| {
-        catalog.authorizer(vhost, &user.name, user.token.as_deref()).is_ok_and(check)
-    });
+    let permissions: Permissions =
+        Box::new(move |catalog, check| catalog.authorizer(vhost, &user.name, user.token.as_deref()).is_ok_and(check));
     let (filter, clock) = (Filter::parse(conditions).map_err(Error::bad)?, Box::new(move || clock.now()));
     part::collect(&request.node, Trace { id, vhost, filter, permissions, clock, sightings: 0.into() }, is_last).await
 }
