@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +63,14 @@ def free_ports(count: int) -> list[int]:
     raise Failure("found no free ports")
 
 
+def wait_until_ready(nodes: Iterable[Broker]) -> None:
+    starting = {node.process.stdout: node for node in nodes if node.process.stdout}
+    while starting:
+        if not (announced := select.select(list(starting), [], [], START_SECONDS)[0]):
+            raise Failure(f"a node did not become ready in {START_SECONDS} s")
+        starting.pop(announced[0]).read_addresses()
+
+
 @contextmanager
 def cluster(setup: Rig) -> Iterator[dict[str, Node]]:
     with ExitStack() as stack:
@@ -75,11 +83,7 @@ def cluster(setup: Rig) -> Iterator[dict[str, Node]]:
             flags = ["--config", config, "--node", name, "--peers", peers]
             nodes[name] = Node(setup.leveret, setup.broker_cores, home / name, flags=flags)
             stack.callback(nodes[name].stop)
-        starting = {node.process.stdout: node for node in nodes.values() if node.process.stdout}
-        while starting:
-            if not (announced := select.select(list(starting), [], [], START_SECONDS)[0]):
-                raise Failure(f"the cluster did not start in {START_SECONDS} s")
-            starting.pop(announced[0]).read_addresses()
+        wait_until_ready(nodes.values())
         yield nodes
 
 

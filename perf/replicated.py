@@ -15,9 +15,9 @@ from typing import Any
 
 import amqp
 import rig
-from cluster import NAMES, Node, cluster, idle_percent, in_order
+from cluster import NAMES, Node, cluster, idle_percent, in_order, wait_until_ready
 from compare import BUSY_CORES_MAX, busy_cores, number
-from rig import MIB, Failure, Report, Rig
+from rig import MIB, Broker, Failure, Report, Rig
 from workloads import DURABLE, DURABLE_BYTES, LEVERET, OTHER, WARMUP_SECONDS
 
 QUEUE = "bench-replicated"
@@ -56,11 +56,11 @@ def wait_until(condition: Callable[[], bool], what: str, every: float = 0.1) -> 
         time.sleep(every)
 
 
-def describe(node: Node, queue: str) -> Any:
+def describe(node: Broker, queue: str) -> Any:
     return json.loads(node.request(f"/api/queues/%2F/{queue}"))
 
 
-def wait_for_members(node: Node, queue: str) -> Any:
+def wait_for_members(node: Broker, queue: str) -> Any:
     """Returns the queue's description, once it has a voter online on each node."""
     wait_until(lambda: len(describe(node, queue).get("online", [])) == len(NAMES), f"{queue} has all its members")
     return describe(node, queue)
@@ -140,7 +140,7 @@ def failovers(_setup: Rig, nodes: Nodes, flags: argparse.Namespace) -> Iterator[
             if how == signal.SIGKILL:
                 leader.process.wait()
                 leader.start()
-                leader.read_addresses()
+                wait_until_ready([leader])
             wait_for_members(followers[0], queue)
             # Until then the others may not count it as ready, and would give a new queue to somebody else.
             time.sleep(1)
@@ -214,7 +214,7 @@ def depth(setup: Rig, nodes: Nodes, flags: argparse.Namespace) -> Iterator[Row]:
 
     def catch_up() -> None:
         newcomer.start()
-        newcomer.read_addresses()
+        wait_until_ready([newcomer])
         moments.append(time.monotonic())
         wait_for_members(leader, QUEUE)
         moments.append(time.monotonic())

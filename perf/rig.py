@@ -7,9 +7,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,6 +42,13 @@ class Address:
     tls: tuple[str, Path] | None = None
 
 
+def show_problems(log: Iterable[str]) -> None:
+    """A broker logs at its default level, as it would in use. Its lines about each connection would bury the figures."""
+    for line in log:
+        if " INFO " not in line:
+            sys.stderr.write(line)
+
+
 class Server:
     """A process that names its URI in its first line."""
 
@@ -53,7 +61,9 @@ class Server:
         self.read_addresses()
 
     def spawn(self) -> None:
-        self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        self.log_reader = threading.Thread(target=show_problems, args=[self.process.stderr], daemon=True)
+        self.log_reader.start()
 
     def read_addresses(self) -> None:
         """Waits until it is ready."""
@@ -71,6 +81,7 @@ class Server:
         except subprocess.TimeoutExpired:
             self.process.kill()
             raise Failure(f"{' '.join(self.command)} did not stop in {STOP_SECONDS} s") from None
+        self.log_reader.join()
 
     def memory(self, field: str = "VmRSS") -> int:
         """Resident bytes, or their peak for `VmHWM`."""
