@@ -2,7 +2,7 @@
 
 use super::ClassicQueue;
 use super::ready::{Place, SpillRequest};
-use crate::message::Entry;
+use crate::message::{Entry, Message};
 use crate::queue::depth::QueueMemory;
 use crate::queue::effects::{DiskAnswer, QueueEffects, Reader};
 use crate::queue::paging::{self, KEPT_BYTES_MIN, MEMORY_MAX, PAGE_BYTES};
@@ -99,7 +99,9 @@ impl ClassicQueue {
         if count == 0 {
             count = self.outgoing.spill(now, effects);
         }
-        if count == 0 && self.unacked_bytes > 0 {
+        // What a repair holds cannot be evicted, and looking for it among the consumers would never end.
+        let held = self.held_entries().iter().filter_map(|entry| entry.message.as_ref());
+        if count == 0 && self.unacked_bytes > held.map(Message::memory_bytes).sum() {
             let (looked_at, bytes) = self.consumers.evict_unacked(effects);
             self.unacked_bytes -= bytes;
             count = looked_at;

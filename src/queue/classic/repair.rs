@@ -66,6 +66,11 @@ impl ClassicQueue {
         Poll::Pending
     }
 
+    /// They count as unacknowledged, though no consumer has them.
+    pub(super) fn held_entries(&self) -> &[Entry] {
+        self.taking.as_ref().map_or(&[], |taking| &taking.held)
+    }
+
     /// It must follow each page's arrival, or its entries could be spilled again before they are taken.
     pub(super) fn take_from_page(&mut self, first_seq: u64) {
         if let Some(taking) = &mut self.taking {

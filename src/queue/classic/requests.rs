@@ -188,7 +188,8 @@ impl ClassicQueue {
             Request::Purge => self.serve_purge(),
             Request::Sync => Served::Answer(Answer::Done),
             Request::Delete { if_unused, if_empty } => {
-                let count = self.ready_count() + self.delayed.totals().count;
+                // A repair puts back what its destination refuses.
+                let count = self.ready_count() + self.delayed.totals().count + self.held_entries().len() as u64;
                 if if_unused && (self.consumers.subscribed() > 0 || self.has_detached()) {
                     refuse(ReplyCode::PreconditionFailed, format!("{} in use", self.definition))
                 } else if if_empty && count > 0 {

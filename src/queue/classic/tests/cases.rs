@@ -152,6 +152,12 @@ impl Rig {
         }
     }
 
+    fn hold_first_for_repair(&mut self) {
+        let (position, entry) = self.queue.entries_from(MessageState::Ready, Position::default()).next().unwrap();
+        let wanted = vec![Located::new(position, entry)];
+        assert!(self.queue.begin_taking(MessageState::Ready, wanted, self.now));
+    }
+
     fn pass_to_deadline(&mut self) {
         self.now = self.queue.next_deadline(self.now, true);
         self.queue.outgoing.on_deadline(self.now, false);
@@ -444,4 +450,29 @@ fn a_peer_that_settles_a_delivery_twice_changes_nothing_the_second_time() {
         rig.queue.handle(QueueCommand::Settle(consumer, settlement), START, &mut rig.out);
     }
     assert_eq!((rig.get(), rig.queue.unacked.count), (None, 0));
+}
+
+#[test]
+fn a_queue_gives_memory_back_while_a_repair_holds_a_message() {
+    let mut rig = Rig::new(Settings::default());
+    (0..20).for_each(|_| rig.publish(4000, 0, None));
+    rig.queue.consumers.add(None);
+    rig.hold_first_for_repair();
+    assert!((0..100).any(|_| rig.queue.give_back(0, rig.now, &mut rig.out) == 0), "it never says that it is done");
+    assert!(rig.queue.memory_bytes() < 2 * 4000, "{} bytes are left", rig.queue.memory_bytes());
+    rig.queue.end_taking(&[], &mut rig.out);
+    assert!(std::iter::from_fn(|| rig.get()).eq(1..=20));
+}
+
+#[test]
+fn a_queue_is_not_empty_while_a_repair_holds_its_last_message() {
+    let mut rig = Rig::new(Settings::default());
+    rig.publish(8, 0, None);
+    rig.hold_first_for_repair();
+    let deletion = Request::Delete { if_unused: false, if_empty: true };
+    rig.queue.handle(QueueCommand::Request(ReplyTo::Channel(recipient(0).channel), deletion), START, &mut rig.out);
+    rig.rest();
+    assert!(matches!(&rig.out.answers[..], [Answer::Refused(error)] if error.reason.ends_with("not empty")));
+    rig.queue.end_taking(&[], &mut rig.out);
+    assert_eq!(rig.get(), Some(1));
 }
