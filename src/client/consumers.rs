@@ -25,6 +25,8 @@ const SLOTS_TAKEN_AT_ONCE: usize = if cfg!(test) { 1 } else { 16 };
 pub struct Subscription {
     pub tag: Name,
     pub queue: Name,
+    /// The name that the client gave, which its permission is for. That of a sharded exchange is not its queue's.
+    pub asked_for: Name,
     pub no_ack: bool,
     pub exclusive: bool,
     pub prefetch: u16,

@@ -45,6 +45,8 @@ pub enum Operation {
     },
     Consume(ConsumeRequest),
     Cancel(Name),
+    /// The broker cancels a consumer that has lost its permission, and tells the client behind the last delivery.
+    Revoke(Name),
     Get {
         queue: Name,
         no_ack: bool,

@@ -52,6 +52,18 @@ def test_a_narrower_token_cancels_just_the_consumers_that_it_forbids(broker, iss
     assert (owner.depth(lost), owner.consumers(lost)) == (1, 0)
 
 
+def test_a_consumer_of_a_sharded_exchange_is_judged_by_the_name_that_it_gave(broker, issuer):
+    owner, ch = broker.log_in("guest", "guest"), broker.log_in(issuer.token(*EVERYTHING))
+    exchange = owner.exchange("x-modulus-hash", name="sharded-for-a-token")
+    policy = {"pattern": f"^{exchange}$", "apply-to": "exchanges", "definition": {"shards-per-node": 1}}
+    assert broker.http("PUT", f"policies/%2F/{exchange}", policy).ok
+    tag = ch.consume(exchange)
+    update_secret(ch, issuer.token(f"read:*/{exchange}"))
+    assert not ch.pending("basic.cancel")
+    update_secret(ch, issuer.token("read:*/other"))
+    assert [cancel.consumer_tag for cancel in ch.pending("basic.cancel")] == [tag]
+
+
 @pytest.mark.parametrize("narrower", ["write:*/amq.direct/*", "write:*/amq.topic/us.*"])
 def test_a_narrower_token_holds_for_the_very_next_publish(broker, issuer, narrower):
     ch = broker.log_in(issuer.token("write:*/*/*"))

@@ -108,6 +108,7 @@ impl Channel {
         let subscription = Subscription {
             tag,
             queue: definition.name.clone(),
+            asked_for: consume.queue.clone(),
             no_ack,
             exclusive,
             prefetch,
@@ -272,7 +273,8 @@ impl Channel {
     ) -> Progress {
         if let Some(key) = self.consumers.with_tag(tag) {
             self.announce_consumer("consumer.deleted", key, cx);
-            self.consumers.unsubscribe(key, &mut self.sender, &mut cx.shard.outboxes);
+            let ended = self.consumers.unsubscribe(key, &mut self.sender, &mut cx.shard.outboxes);
+            self.cancelled.extend(ended.filter(|_| matches!(request.operation, Operation::Revoke(_))));
         }
         self.reply(request, Reply::ConsumerTag(tag), cx)
     }
@@ -326,7 +328,7 @@ impl Channel {
         }
     }
 
-    /// Tells the client of the consumers whose queues were deleted.
+    /// Tells the client of the consumers that the broker has cancelled.
     pub(super) fn send_cancels(&mut self, cx: &mut Context<'_, impl Output>) {
         for tag in std::mem::take(&mut self.cancelled) {
             self.flush_confirms(&mut cx.output);

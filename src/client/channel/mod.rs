@@ -291,7 +291,7 @@ impl Channel {
 
             Operation::SetPrefetch { count, global } => self.set_prefetch(request, *count, *global, cx),
             Operation::Consume(consume) => self.consume(request, consume, cx),
-            Operation::Cancel(tag) => self.cancel(request, tag, cx),
+            Operation::Cancel(tag) | Operation::Revoke(tag) => self.cancel(request, tag, cx),
             Operation::Get { queue, no_ack } => self.get(queue, *no_ack, cx),
             Operation::Recover => self.recover(request, cx),
 
@@ -412,20 +412,18 @@ impl Channel {
             return self.on_consumer_answer(request, queue, consumer, answer, cx);
         }
         audit::on_answer(&request.operation, waited_for, &answer, cx.client, cx.shard);
-        if let Operation::DeleteQueue { name, .. } = &request.operation {
-            cx.client.report_deleting(name, false, cx.shard);
+        match (&request.operation, &answer) {
+            (Operation::DeleteQueue { name, .. }, _) => cx.client.report_deleting(name, false, cx.shard),
+            (Operation::Purge(name), Answer::Removed(count)) => cx.client.announce_purge(name, *count, cx.shard),
+            _ => {}
         }
         match (answer, &request.operation) {
             _ if !self.is_open() => Ok(None),
             (Answer::Refused(error), _) => Err(error),
             (Answer::Gone, _) => self.run(request, cx),
-            (Answer::Done, Operation::Cancel(tag)) => self.on_cancel_done(request, tag, cx),
+            (Answer::Done, Operation::Cancel(tag) | Operation::Revoke(tag)) => self.on_cancel_done(request, tag, cx),
             // The claim that it made when it opened.
             (Answer::Done, Operation::Noop) => self.reply(request, Reply::Done, cx),
-            (Answer::Removed(count), Operation::Purge(queue)) => {
-                cx.client.announce_purge(queue, count, cx.shard);
-                self.reply(request, Reply::Removed(count), cx)
-            }
             (Answer::Removed(count), _) => self.reply(request, Reply::Removed(count), cx),
             (answer, _) => self.on_queue_counted(request, answer, cx),
         }

@@ -32,13 +32,11 @@ impl Channel {
         for index in from..self.consumers.all.index_limit() {
             cx.shard.budget.spend(CHECK_COST);
             if let Some(subscription) = self.consumers.all.at(index).and_then(|(_, it)| it.subscription.as_ref())
-                && cx.authorizer().and_then(|it| it.queue(Right::Read, &subscription.queue)).is_err()
+                && cx.authorizer().and_then(|it| it.queue(Right::Read, &subscription.asked_for)).is_err()
             {
                 if !self.is_waiting() {
-                    // The client is told when the cancel ends, which is behind the last delivery.
-                    let tag = subscription.tag.clone();
-                    self.cancelled.push(tag.clone());
-                    self.start(OperationRequest { id, operation: Operation::Cancel(tag), no_wait: true }, cx)?;
+                    let operation = Operation::Revoke(subscription.tag.clone());
+                    self.start(OperationRequest { id, operation, no_wait: true }, cx)?;
                 }
                 return Ok(if self.is_waiting() { Review::Wait(index) } else { Review::GoOn(index) });
             }
