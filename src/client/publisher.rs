@@ -55,8 +55,9 @@ pub trait SameDestination {
 struct CheckedExchange {
     key: ExchangeKey,
     catalog_version: u64,
-    /// A topic permission limits the user's routing keys on it.
-    limits_keys: bool,
+    /// A topic permission limits the user's routing keys on it, or the channel restores messages. One flag stands for
+    /// both, so that other publishes pay for one test.
+    is_restricted: bool,
 }
 
 /// What a message's routing goes on with in its next slice.
@@ -279,9 +280,9 @@ impl Publisher {
         let events =
             authorizer.vhost.exchanges.get(name).filter(|_| login.user.is_empty() && name == EVENT_EXCHANGE.as_bytes());
         let key = events.map_or_else(|| catalog.exchange_for_publishing(authorizer.vhost, name), |key| Ok(*key))?;
-        let limits_keys = authorizer.limits_topics(name);
+        let is_restricted = self.restored.is_some() || authorizer.limits_topics(name);
         self.is_route_current = false;
-        Ok(*self.exchange.insert(CheckedExchange { key, catalog_version: catalog.version, limits_keys }))
+        Ok(*self.exchange.insert(CheckedExchange { key, catalog_version: catalog.version, is_restricted }))
     }
 
     #[inline(never)]
@@ -292,15 +293,15 @@ impl Publisher {
         login: &Login,
         shard: &mut ShardContext,
     ) -> Result<bool, Exception> {
-        if let Some(restored) = &self.restored {
-            self.route.queues.clear();
-            self.route.queues.push(restored.0);
-            self.route.extra_keys.clear();
-            // The old broker has taken it, so it is no duplicate.
-            self.route.options.id_check = IdCheck::Skip;
-            return Ok(true);
-        }
-        if exchange.limits_keys {
+        if exchange.is_restricted {
+            if let Some(restored) = &self.restored {
+                self.route.queues.clear();
+                self.route.queues.push(restored.0);
+                self.route.extra_keys.clear();
+                // The old broker has taken it, so it is no duplicate.
+                self.route.options.id_check = IdCheck::Skip;
+                return Ok(true);
+            }
             shard.budget.spend(KEY_CHECK_COST);
             login.authorizer(&shard.catalog)?.topic(Right::Write, &self.exchange_name, &self.routing_key)?;
             if !self.check_extra_keys(0, login, shard)? {

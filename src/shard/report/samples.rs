@@ -59,11 +59,12 @@ fn sample_slice(from: usize, len: usize, out: &mut Vec<Sample>, at: impl Fn(usiz
 }
 
 /// What the history takes from a reactor each second, beside its samples. The same one is used again and again.
+/// The caller must empty its histograms and times in between, which spares the reactor clearing 100 KiB.
 pub struct ReactorReading {
     pub busy: Duration,
     /// Copies of the turns, the times from socket to socket, and the syncs.
     pub histograms: [Histogram<u64>; 3],
-    /// Those since the last reading. The caller must empty it.
+    /// Those since the last reading.
     pub message_times: TimesByVhost,
 }
 
@@ -78,7 +79,7 @@ pub fn read_reactor(shard: &mut Shard, reading: &mut ReactorReading) {
     let meters = &mut shard.context.meters;
     reading.busy = meters.busy;
     for (copy, own) in reading.histograms.iter_mut().zip([&meters.turns, &meters.socket_to_socket, &meters.syncs]) {
-        copy.set_to(own).expect("they have the same bounds");
+        copy.add(own).expect("they have the same bounds");
     }
     mem::swap(&mut reading.message_times, &mut meters.times.latest);
 }

@@ -106,6 +106,7 @@ impl Collector {
             let earlier = mem::replace(before, recorded.collect());
             Percentiles::of(&before.since(&earlier))
         });
+        reading.histograms.iter_mut().for_each(|histogram| histogram.reset());
         self.loads.push(Load { busy: busy.div_duration_f32(length).min(1.0), times });
     }
 
