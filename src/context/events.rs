@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use super::{PendingDefinition, ShardContext};
+use super::ShardContext;
 use crate::amqp::{Name, OwnedTable, TableBuilder};
 use crate::catalog::Changes;
-use crate::ids::{CallKey, ConnectionId};
-use crate::queue::{Answer, ReplyTo};
+use crate::ids::ConnectionId;
 
 /// It must not block.
 pub type EventSink = Arc<dyn Fn(Event) + Send + Sync>;
 
 /// Where a change of definitions came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Asker {
+    /// It may be on another reactor, which has named its user in an [`Event::Identified`].
     Connection(ConnectionId),
-    Call(CallKey),
+    /// Over HTTP, or in an import. The name is empty if the broker has done that by itself.
+    User(Name),
     /// A user has asked a queue to delete itself. They may be on another node, which has had an [`Event::Deleting`].
     Deleter,
     /// It follows from a rule, such as a queue's expiry.
@@ -25,8 +26,8 @@ pub enum Asker {
 pub enum Event {
     /// With its routing key and its headers.
     Ready(&'static str, OwnedTable),
-    /// Says which user is behind an asker from now on, if any.
-    Identified(Asker, Option<Name>),
+    /// A connection has opened as this user, or has closed.
+    Identified(ConnectionId, Option<Name>),
     /// It has no asker if another node of the cluster reports it.
     Commit(Changes, Option<Asker>),
     /// A user of this node begins, or ceases, to wait for the deletion of a queue.
@@ -39,22 +40,6 @@ impl Event {
         let mut headers = TableBuilder::default();
         write(&mut headers);
         Self::Ready(key, headers.view().to_owned())
-    }
-}
-
-impl PendingDefinition {
-    pub fn asker(&self) -> Asker {
-        match self {
-            Self::QueueDeletion { reply: Some((_, Answer::Removed(_))), .. } => Asker::Deleter,
-            Self::Channel(channel)
-            | Self::Pipeline(channel)
-            | Self::QueueDeletion { reply: Some((ReplyTo::Channel(channel), _)), .. } => {
-                Asker::Connection(channel.connection())
-            }
-            Self::Connection(connection) => Asker::Connection(*connection),
-            Self::Call(key) => Asker::Call(*key),
-            Self::QueueDeletion { .. } | Self::Nobody => Asker::Broker,
-        }
     }
 }
 

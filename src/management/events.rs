@@ -175,13 +175,13 @@ pub async fn publish_events(node: Arc<Node>, Events { sender, mut receiver }: Ev
             Event::Ready(key, headers) => {
                 publish(&node, &room, key, |out| _ = out.copy(headers.view(), |_| true)).await
             }
-            Event::Identified(asker, Some(user)) => drop(users.insert(asker, user)),
-            Event::Identified(asker, None) => drop(users.remove(&asker)),
+            Event::Identified(connection, Some(user)) => drop(users.insert(connection, user)),
+            Event::Identified(connection, None) => drop(users.remove(&connection)),
             Event::Deleting { vhost, queue, user, is_waiting } => deleters.follow((vhost, queue), user, is_waiting),
             Event::Commit(changes, asker) => {
-                let user = match asker {
-                    Some(it @ Asker::Connection(_)) => users.get(&it).cloned(),
-                    Some(it @ Asker::Call(_)) => users.remove(&it),
+                let user = match &asker {
+                    Some(Asker::Connection(connection)) => users.get(connection).cloned(),
+                    Some(Asker::User(user)) => Some(user.clone()),
                     Some(Asker::Broker) => None,
                     Some(Asker::Deleter) | None => deleters.take(changes.clone()),
                 };

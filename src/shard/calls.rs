@@ -44,16 +44,8 @@ pub struct Calls {
 }
 
 impl Calls {
+    /// Without an actor, the broker itself is behind it.
     pub fn define(
-        &mut self,
-        commands: ChunkedVec<DefinitionCommand>,
-        declarer: Option<u16>,
-        reply: Callback<Outcome>,
-    ) -> Command {
-        self.define_as(None, commands, declarer, reply)
-    }
-
-    pub fn define_as(
         &mut self,
         actor: Option<Actor>,
         commands: ChunkedVec<DefinitionCommand>,

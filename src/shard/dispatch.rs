@@ -166,7 +166,7 @@ fn on_view(shard: &mut Shard, view: Arc<View>) {
 pub fn handle_external(shard: &mut Shard, command: ExternalCommand) {
     let Shard { context, calls, .. } = shard;
     let command = match command {
-        ExternalCommand::Define { commands, declarer, reply } => calls.define(commands, declarer, reply),
+        ExternalCommand::Define { commands, declarer, reply } => calls.define(None, commands, declarer, reply),
         ExternalCommand::Request { queue, request, reply } => calls.request(queue, request, reply, context.reactor()),
         ExternalCommand::Settle { queue, consumer, settlement } => {
             Command::Queue(queue, QueueCommand::Settle(consumer, settlement))

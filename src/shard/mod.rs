@@ -53,7 +53,7 @@ use crate::amqp::Exception;
 use crate::catalog::{Change, DefinitionCommand, DefinitionsWriter, NodeSettings, Outcome};
 use crate::cluster::ClusterStatus;
 use crate::cluster::group::{self, CatalogGroup};
-use crate::context::events::{Event, EventSink};
+use crate::context::events::EventSink;
 use crate::context::meters::Meters;
 use crate::context::{ClusterContext, Command, PendingDefinition, ShardContext, Stopwatch, TURN_BUDGET, TokenChecker};
 use crate::ids::{ConnectionId, QueueAddress, QueueKey};
@@ -150,11 +150,7 @@ impl Shard {
 
     /// Like [`ExternalCommand::Define`], and names the actor in the audit lines and the events.
     pub fn define_as(&mut self, actor: Actor, commands: Vec<DefinitionCommand>, reply: Callback<Outcome>) {
-        let user = actor.user.clone();
-        let command = self.calls.define_as(Some(actor), commands.into(), None, reply);
-        if let Command::Define(job) = &command {
-            self.context.report(|| Event::Identified(job.waiter.asker(), Some(user)));
-        }
+        let command = self.calls.define(Some(actor), commands.into(), None, reply);
         self.context.outboxes.local().push(command);
     }
 
@@ -164,7 +160,6 @@ impl Shard {
 
     /// Says how to show a time to a client.
     pub fn set_wall_offset(&mut self, offset: WallOffset) {
-        self.queues.set_wall_offset(offset);
         self.context.wall_offset = offset;
         if self.context.token_checker.is_some() {
             // Tokens end by the wall clock.

@@ -8,10 +8,12 @@ mod single;
 
 pub use self::replicated::{Group, ReplicatedDefinitions};
 pub use self::single::DefinitionsService;
+use super::audit;
 use super::calls::Calls;
 use crate::catalog::{Changes, Outcome};
-use crate::context::{ChannelEvent, Command, ConnectionEvent, Outboxes, PendingDefinition};
-use crate::queue::{Answer, QueueCommand};
+use crate::context::events::{Asker, Event};
+use crate::context::{ChannelEvent, Command, ConnectionEvent, Outboxes, PendingDefinition, ShardContext};
+use crate::queue::{Answer, QueueCommand, ReplyTo};
 
 /// Hears of every change before anybody is answered. It runs on a reactor, so it only passes the changes on.
 pub type Observer = Box<dyn FnMut(Changes) + Send>;
@@ -32,6 +34,26 @@ impl AppliedCounts {
             self.0.iter_mut().for_each(|count| *count -= 1);
         }
         have_all
+    }
+}
+
+/// For a job of this node: reports its changes to the event exchange, and gives them their author for the audit lines.
+fn attribute(changes: Changes, waiter: Option<&PendingDefinition>, calls: &Calls, shard: &ShardContext) -> Changes {
+    shard.report(|| Event::Commit(changes.clone(), Some(waiter.map_or(Asker::Broker, |it| asker(it, calls)))));
+    changes.with_author(audit::author(waiter, calls, shard))
+}
+
+fn asker(waiter: &PendingDefinition, calls: &Calls) -> Asker {
+    match waiter {
+        PendingDefinition::QueueDeletion { reply: Some((_, Answer::Removed(_))), .. } => Asker::Deleter,
+        PendingDefinition::Channel(channel)
+        | PendingDefinition::Pipeline(channel)
+        | PendingDefinition::QueueDeletion { reply: Some((ReplyTo::Channel(channel), _)), .. } => {
+            Asker::Connection(channel.connection())
+        }
+        PendingDefinition::Connection(connection) => Asker::Connection(*connection),
+        PendingDefinition::Call(key) => calls.actor(*key).map_or(Asker::Broker, |it| Asker::User(it.user.clone())),
+        PendingDefinition::QueueDeletion { .. } | PendingDefinition::Nobody => Asker::Broker,
     }
 }
 

@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::{AppliedCounts, Observer, answer};
+use super::{AppliedCounts, Observer, answer, attribute};
 use crate::catalog::{DefinitionCommand, Job, Outcome, RefusalKind};
 use crate::cluster::group::{CatalogGroup, Output};
-use crate::context::events::{Asker, Event};
+use crate::context::events::Event;
 use crate::context::{ClusterCommand, ClusterContext, Command, PendingDefinition, ShardContext};
 use crate::queue::{Answer, QueueCommand};
-use crate::shard::audit;
 use crate::shard::calls::Calls;
 
 /// The steps of a turn's budget that one poll of the group costs, and each thing that comes of it.
@@ -94,10 +93,13 @@ impl ReplicatedDefinitions {
         match output {
             Output::Commit(index, changes, origin) => {
                 (self.observer)(changes.clone());
-                let waiter = |asked| self.group.waiter(asked).and_then(|waiter| waiter.asker.as_ref());
-                let asker = |asked| waiter(asked).map_or(Asker::Broker, PendingDefinition::asker);
-                shard.report(|| Event::Commit(changes.clone(), origin.map(asker)));
-                let changes = changes.with_author(origin.and_then(|asked| audit::author(waiter(asked), calls, shard)));
+                let changes = if let Some(asked) = origin {
+                    let waiter = self.group.waiter(asked).and_then(|waiter| waiter.asker.as_ref());
+                    attribute(changes, waiter, calls, shard)
+                } else {
+                    shard.report(|| Event::Commit(changes.clone(), None));
+                    changes
+                };
                 shard.outboxes.broadcast(|| Command::Cluster(ClusterCommand::Commit(index, changes.clone())));
             }
             Output::View(view) => shard.outboxes.broadcast(|| Command::Cluster(ClusterCommand::View(view.clone()))),

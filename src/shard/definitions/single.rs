@@ -3,11 +3,9 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::{AppliedCounts, Observer, answer};
+use super::{AppliedCounts, Observer, answer, attribute};
 use crate::catalog::{DefinitionsWriter, Job, Outcome};
-use crate::context::events::Event;
 use crate::context::{Command, PendingDefinition, ShardContext};
-use crate::shard::audit;
 use crate::shard::calls::Calls;
 use crate::shard::journal::Journal;
 use crate::store::Op;
@@ -64,8 +62,7 @@ impl DefinitionsService {
         }
         while let Some(commit) = self.writer.next_commit() {
             (self.observer)(commit.changes.clone());
-            shard.report(|| Event::Commit(commit.changes.clone(), Some(commit.waiter.asker())));
-            let changes = commit.changes.with_author(audit::author(Some(&commit.waiter), calls, shard));
+            let changes = attribute(commit.changes, Some(&commit.waiter), calls, shard);
             shard.outboxes.broadcast(|| Command::Changes(changes.clone()));
             self.unapplied.push_back((commit.waiter, commit.outcome));
         }

@@ -88,7 +88,7 @@ impl Removal {
         if is_empty && cluster.status.has_lease() && !shard.is_stopping {
             let remove = DefinitionCommand::RemoveNode { name: cluster.status.name.clone(), force: true };
             // The node's row shows whether it has worked.
-            shard.outboxes.local().push(calls.define(vec![remove].into(), None, Box::new(drop)));
+            shard.outboxes.local().push(calls.define(None, vec![remove].into(), None, Box::new(drop)));
         }
     }
 }

@@ -346,6 +346,6 @@ impl<const MAY_LEAD: bool> QueueEffects for Effects<'_, MAY_LEAD> {
     }
 
     fn wall_offset(&self) -> WallOffset {
-        self.services.republisher.wall_offset
+        self.shard.wall_offset
     }
 }

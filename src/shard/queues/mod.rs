@@ -39,7 +39,7 @@ use crate::ids::{ChannelId, QueueKey, RepublishKey, VhostKey};
 use crate::message::IdMemory;
 use crate::queue::{DiskAnswer, EnqueueResult, QueueCommand, Reader};
 use crate::store::{Batch, Op, PagerAnswer, RecoveredQueue};
-use crate::time::{Time, WallOffset};
+use crate::time::Time;
 
 #[derive(Default)]
 pub struct Queues {
@@ -73,10 +73,6 @@ impl Queues {
     #[inline]
     pub fn journal_mut(&mut self) -> &mut Journal {
         &mut self.services.journal
-    }
-
-    pub fn set_wall_offset(&mut self, offset: WallOffset) {
-        self.services.republisher.wall_offset = offset;
     }
 
     pub fn share_id_memory(&mut self, memory: Arc<IdMemory>) {

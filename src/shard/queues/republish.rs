@@ -25,7 +25,6 @@ use crate::message::{Death, DeathReason, Entry, IdCheck, Message, PublishOptions
 use crate::queue::{Cause, DeadLetter, EnqueueResult, Lease, Origin, RepublishStatus};
 use crate::shard::journal::Journal;
 use crate::store::Op;
-use crate::time::WallOffset;
 
 /// Full queues that all dead-letter to each other multiply one message without a practical end. With this many
 /// publishes waiting, a message that has died [`STORM_DEATHS`] times in a row is dropped rather than multiplied again.
@@ -101,8 +100,6 @@ struct Republish {
 
 #[derive(Default)]
 pub struct Republisher {
-    /// For the time in `x-death`.
-    pub wall_offset: WallOffset,
     under_way: SlotMap<RepublishKey, Republish>,
     pub allowance: Allowance,
     /// How many dead letters have been sent.
@@ -155,7 +152,7 @@ impl Republisher {
         journal: &mut Journal,
         shard: &mut ShardContext,
     ) -> RepublishStatus {
-        let (message, exchange) = self.rewrite(&letter, source, shard).unzip();
+        let (message, exchange) = Self::rewrite(&letter, source, shard).unzip();
         let must_arrive = source.dead_letter_target.as_ref().is_some_and(|target| target.at_least_once);
         if let (Cause::Died(reason), false) = (letter.cause, letter.is_retry) {
             let strategy = usize::from(source.dead_letter_target.is_some()) + usize::from(must_arrive);
@@ -242,7 +239,6 @@ impl Republisher {
 
     /// Makes the message that is to be published, and finds its exchange if that exists.
     fn rewrite(
-        &self,
         letter: &DeadLetter,
         source: &QueueInfo,
         shard: &mut ShardContext,
@@ -256,7 +252,7 @@ impl Republisher {
                 let death = Death {
                     queue: &queue.name,
                     reason,
-                    time: self.wall_offset.apply(shard.now),
+                    time: shard.wall_offset.apply(shard.now),
                     exchange: &target.exchange,
                     routing_key: target.routing_key.as_deref(),
                 };

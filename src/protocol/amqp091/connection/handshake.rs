@@ -10,7 +10,6 @@ use crate::amqp::{Exception, Name, ReplyCode, Table, TableBuilder, Value, text};
 use crate::catalog::{NodeSettings, claimed_name, is_jwt};
 use crate::client::login::{self, Credentials};
 use crate::client::{Client, ClientOptions};
-use crate::context::events::{Asker, Event};
 use crate::protocol::amqp091::info::Capabilities;
 use crate::protocol::{BROKER_ID, Context};
 use crate::queue::PropertiesMax;
@@ -155,29 +154,6 @@ impl Connection {
                 Err(ReplyCode::AccessRefused.because(reason))
             }
         }
-    }
-
-    fn write_socket(&self, out: &mut TableBuilder) {
-        let socket = &self.info.socket;
-        out.put("peer_host", &*socket.remote.ip().to_string())
-            .put("peer_port", Value::Int(socket.remote.port().into()));
-        out.put("host", &*socket.local.ip().to_string()).put("port", Value::Int(socket.local.port().into()));
-        out.put("protocol", "AMQP 0-9-1").put("ssl", Value::Bool(socket.tls.is_some()));
-    }
-
-    fn announce_login(&self, key: &'static str, user: &[u8], mechanism: &str, cx: &Context<'_>) {
-        cx.shard.announce(key, |out| {
-            out.put("name", Value::Str(user)).put("connection_name", &*self.info.name).put("auth_mechanism", mechanism);
-            self.write_socket(out);
-        });
-    }
-
-    pub(super) fn announce_connection(&self, client: &Client, is_open: bool, cx: &Context<'_>) {
-        cx.shard.report(|| Event::Identified(Asker::Connection(client.id), is_open.then(|| client.login.user.clone())));
-        cx.shard.announce(if is_open { "connection.created" } else { "connection.closed" }, |out| {
-            client.write_identity(out).put("name", &*self.info.name);
-            self.write_socket(out.put("client_properties", Value::Table(self.info.properties.view())));
-        });
     }
 
     pub(super) fn on_tune_ok(&mut self, tune: ConnectionTuneOk, cx: &Context<'_>) -> Result<(), Exception> {

@@ -1,9 +1,10 @@
 //! One AMQP connection: the phase that it is in, and when it may read and write.
 //!
 //! Its children have the [`handshake`], the handling of [`input`], the [`heartbeat`]s and deadlines, its [`token`],
-//! and [`closing`].
+//! [`closing`], and what the [`log`] and the [`events`] say of it.
 
 mod closing;
+mod events;
 mod handshake;
 mod heartbeat;
 mod input;
