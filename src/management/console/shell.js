@@ -8,7 +8,7 @@ import { visible } from "./common/format.js";
 import { go, href } from "./common/links.js";
 import { Page } from "./common/page.js";
 import { button, empty, heading } from "./common/parts.js";
-import { may, refreshSession, session } from "./common/session.js";
+import { may, refreshSession, session, vhostsWith } from "./common/session.js";
 
 /** @import { Route } from "./routes.js" */
 
@@ -163,7 +163,7 @@ export class Shell {
     this.#page?.leave();
     this.#page = new Page(location.hash);
     if (this.#page.segments.length <= 1) this.#vhost = this.#page.vhost;
-    document.querySelector("dialog")?.close();
+    for (const dialog of document.querySelectorAll("dialog")) dialog.close();
     this.#unfold(false);
     replace(this.#main, viewOf(this.#page));
     this.#drawMenu();
@@ -179,7 +179,7 @@ export class Shell {
   #drawMenu() {
     const view = this.#page?.segments[0] ?? "";
     patch(this.#nav, menu(view, this.#vhost));
-    const names = [...new Set([...session.vhosts, this.#vhost])].filter(Boolean);
+    const names = vhostsWith(this.#vhost);
     const choice = select([["", "All virtual hosts"], ...names], this.#vhost, {
       "aria-label": "Show virtual host",
       "data-key": JSON.stringify([this.#vhost, names]),

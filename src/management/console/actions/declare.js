@@ -16,13 +16,13 @@ import {
 } from "../common/fields.js";
 import { openForm } from "../common/form.js";
 import { quoted } from "../common/format.js";
-import { session } from "../common/session.js";
+import { vhostsWith } from "../common/session.js";
 import { fallbackField, withWarnings } from "./fallback.js";
 
 export const QUEUE_TYPES = ["classic", "quorum", "stream"];
 
 /** @param {string} value */
-export const vhostField = (value) => choiceField("Virtual host", session.vhosts, { value, required: true });
+export const vhostField = (value) => choiceField("Virtual host", vhostsWith(value), { value, required: true });
 
 /** @param {string} label @param {() => string} vhost @param {import("../common/fields.js").Options} [options] */
 export const exchangeField = (label, vhost, options) =>

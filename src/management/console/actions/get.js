@@ -22,13 +22,20 @@ const MODES = {
   [REJECT]: { choice: "Reject them, as dead letters", done: "Rejected" },
 };
 
-/** Why rejecting the first messages would discard one, if it would. @param {string} vhost @param {string} name @param {number} count */
-async function whyDiscarded(vhost, name, count) {
+/**
+ * How many of the first messages there are to reject. It refuses if the dead letter of one would reach no queue.
+ * @param {string} vhost @param {string} name @param {number} count
+ */
+async function countRejectable(vhost, name, count) {
+  if (count > REJECTS_MAX) throw new Error(`Reject at most ${REJECTS_MAX} at a time, or use “Find and repair”.`);
+  /** @param {string} reason */
+  const refusal = (reason) =>
+    new Error(`${reason} Rejecting would discard messages, so none was taken from ${quoted(name)}.`);
   /** @type {Queue} */
   const queue = await get(["queues", vhost, name]);
   const { dead_letter_exchange: exchange, dead_letter_routing_key: key } = queue;
-  if (exchange === null) return "This queue has no dead-letter exchange.";
-  if (queue.dead_letter_exchange_missing) return missingText("dead-letter", exchange);
+  if (exchange === null) throw refusal("This queue has no dead-letter exchange.");
+  if (queue.dead_letter_exchange_missing) throw refusal(missingText("dead-letter", exchange));
   /** @type {Peek} */
   const { items } = await get(["queues", vhost, name, "peek"], { count, truncate: 0 });
   /** @param {Message} message @returns {Promise<Explanation>} */
@@ -43,14 +50,8 @@ async function whyDiscarded(vhost, name, count) {
     return post(["exchanges", vhost, exchangeSegment(exchange), "explain"], { routing_key: key ?? ownKey, headers });
   };
   const lost = (await Promise.all(items.map(explain))).find(({ routed }) => !routed);
-  return lost && `A dead letter would reach no queue. ${lost.reason}`;
-}
-
-/** @param {string} vhost @param {string} queue @param {number} count */
-async function refuseIfDiscarded(vhost, queue, count) {
-  if (count > REJECTS_MAX) throw new Error(`Reject at most ${REJECTS_MAX} at a time, or use “Find and repair”.`);
-  const reason = await whyDiscarded(vhost, queue, count);
-  if (reason) throw new Error(`${reason} Rejecting would discard messages, so none was taken from ${quoted(queue)}.`);
+  if (lost) throw refusal(`A dead letter would reach no queue. ${lost.reason}`);
+  return items.length;
 }
 
 /** @param {string} vhost @param {string} queue */
@@ -73,15 +74,15 @@ export function getMessages(vhost, queue) {
     submit: "Get",
     repeats: true,
     async run() {
-      const [count, ackmode] = [Number(number.read()), mode.read()];
-      if (ackmode === REJECT) await refuseIfDiscarded(vhost, queue, count);
+      const [wanted, ackmode] = [Number(number.read()), mode.read()];
+      const count = ackmode === REJECT ? await countRejectable(vhost, queue, wanted) : wanted;
       /** @type {Message[]} */
       const messages = await post(["queues", vhost, queue, "get"], { count, ackmode, encoding: "auto" });
       const state = MODES[ackmode].done.toLowerCase();
       const views = messages.map((message, index) => messageView(vhost, { ...message, state }, index + 1, index === 0));
       for (const view of putBack) view.remove();
       putBack = ackmode === PUT_BACK ? views : [];
-      results.prepend(...views);
+      for (const view of views.toReversed()) results.prepend(view);
       return messages.length > 0 ? `Got ${plural(messages.length, "message")}.` : "No message is ready.";
     },
   });

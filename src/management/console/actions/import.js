@@ -13,7 +13,8 @@ import { table } from "../common/table.js";
 /** @import { Queue, Table } from "../common/types.js" */
 
 /** @typedef {Record<"section" | "vhost" | "name" | "destination", string | null> & { kind: string, index: number | null, message: string }} Finding */
-/** @typedef {{ vhost: string, name: string, before: Table, after: Table }} ChangedQueue */
+/** @typedef {{ vhost: string, name: string, before: Table, after: Table }} Change */
+/** With the messages that its queue holds now. @typedef {Change & { held: number, excess: number }} ChangedQueue */
 /** @typedef {{ loaded: Record<string, number>, error_count: number, errors: Finding[], warning_count: number, warnings: Finding[] }} Report */
 /** @typedef {Report & { changed_queues: { count: number, items: ChangedQueue[] } }} DryRun */
 /** The target is a virtual host, or empty for the whole broker. @typedef {{ name: string, text: string, target: string }} Upload */
@@ -30,8 +31,30 @@ const DROPPING_KEYS = ["max-length", "max-length-bytes", "message-ttl", "max-age
 const send = async (route, { text, target }, query) =>
   parseExactly(await request("POST", within(route, target), { query, body: text }));
 
+/** @param {[vhost: string, changes: Change[]]} group @returns {Promise<ChangedQueue[]>} */
+async function withCounts([vhost, changes]) {
+  const names = changes.map(({ name }) => name);
+  /** A queue whose node is down has no counts. @type {({ name: string } & Partial<Queue>)[]} */
+  const queues = await named(["queues", vhost], names);
+  return changes.map((change) => {
+    const { messages: held = 0, messages_ready: ready = 0 } = queues.find(({ name }) => name === change.name) ?? {};
+    const { overflow, "max-length": limit = ready } = change.after;
+    return { ...change, held, excess: overflow === "drop-head" ? Math.max(0, ready - Number(limit)) : 0 };
+  });
+}
+
 /** @param {Upload} upload @returns {Promise<DryRun>} */
-export const dryRun = (upload) => send("definitions-dry-run", upload, { effects: true });
+export async function dryRun(upload) {
+  /** @type {Report & { changed_queues: { count: number, items: Change[] } }} */
+  const report = await send("definitions-dry-run", upload, { effects: true });
+  const { count: total, items } = report.changed_queues;
+  const counted = await Promise.all([...Map.groupBy(items, ({ vhost }) => vhost)].map(withCounts));
+  return { ...report, changed_queues: { count: total, items: counted.flat() } };
+}
+
+/** What must still hold when the user agrees. Counts change all the time, so it has only which queues are too long. @param {DryRun} report */
+const essence = (report) =>
+  JSON.stringify(report, (key, value) => (key === "held" ? undefined : key === "excess" ? value > 0 : value));
 
 /** @param {Report} report */
 export const withWarnings = ({ warning_count: number }) => (number === 0 ? "" : `, with ${plural(number, "warning")}`);
@@ -50,11 +73,15 @@ const vhostNames = (names) =>
   names.slice(0, VHOSTS_NAMED).map(quoted).join(", ") +
   (names.length > VHOSTS_NAMED ? ` and ${count(names.length - VHOSTS_NAMED)} more` : "");
 
-/** Where the file goes, and what is amiss if it was not made for that. @param {Upload} upload */
-function placement({ text, target }) {
+/** @param {Upload} upload @returns {(list: string) => (Table | null)[]} */
+function readLists({ text }) {
   const file = JSON.parse(text);
-  /** @param {string} list @returns {(Table | null)[]} */
-  const entriesOf = (list) => (Array.isArray(file[list]) ? file[list] : []);
+  return (list) => (Array.isArray(file[list]) ? file[list] : []);
+}
+
+/** Where the file goes, and what is amiss if it was not made for that. @param {Upload} upload */
+function placement(upload) {
+  const [{ target }, entriesOf] = [upload, readLists(upload)];
   const given = new Set(LISTS_OF_VHOSTS.flatMap(entriesOf).map((entry) => entry?.vhost ?? undefined));
   const homes = [...given].filter((name) => typeof name === "string");
   if (!target) {
@@ -82,15 +109,15 @@ function placement({ text, target }) {
   };
 }
 
-/** @param {ChangedQueue} change @param {number | undefined} ready @param {number | undefined} all */
-function lossText({ before, after }, ready = 0, all = 0) {
-  if (all === 0 || DROPPING_KEYS.every((key) => !(key in after) || literal(after[key]) === literal(before[key])))
+/** @param {ChangedQueue} change */
+function lossText({ before, after, held, excess }) {
+  if (held === 0 || DROPPING_KEYS.every((key) => !(key in after) || literal(after[key]) === literal(before[key])))
     return "";
-  const excess = after.overflow === "drop-head" ? ready - Number(after["max-length"] ?? ready) : 0;
   const fate = "dead-letter-exchange" in after ? "dead-lettered or dropped" : "dropped";
-  if (excess > 0) return `${count(excess)} of its ${plural(all, "message")} will be ${fate} at once.`;
   const isOnlyLength = DROPPING_KEYS.every((key) => key === "max-length" || key === "overflow" || !(key in after));
-  return isOnlyLength ? "" : `Its ${plural(all, "message")} may be ${fate}.`;
+  if (excess === 0) return isOnlyLength ? "" : `Its ${plural(held, "message")} may be ${fate}.`;
+  const rest = isOnlyLength ? "" : ", and the rest may be";
+  return `${count(excess)} of its ${plural(held, "message")} will be ${fate} at once${rest}.`;
 }
 
 /** @param {ChangedQueue} change */
@@ -100,22 +127,11 @@ const differences = ({ before, after }) =>
     .map((key) => `${key}: ${literal(before[key]) ?? "none"} → ${literal(after[key]) ?? "none"}`)
     .join(", ");
 
-/** @param {[vhost: string, changes: ChangedQueue[]]} group @returns {Promise<Queue[]>} */
-const queuesOf = ([vhost, changes]) =>
-  named(
-    ["queues", vhost],
-    changes.map(({ name }) => name),
-  );
-
-/** The queues that exist, and that the file's policies change. @param {DryRun} report @returns {Promise<Child>} */
-async function queueEffects({ changed_queues: { items, count: total } }) {
+/** The queues that exist, and that the file's policies change. @param {DryRun} report @returns {Child} */
+function queueEffects({ changed_queues: { items, count: total } }) {
   if (total === 0) return false;
-  const found = await Promise.all([...Map.groupBy(items, ({ vhost }) => vhost)].map(queuesOf));
-  const rows = items.map((change) => {
-    const queue = found.flat().find(({ vhost, name }) => vhost === change.vhost && name === change.name);
-    return { change, loss: lossText(change, queue?.messages_ready, queue?.messages) };
-  });
-  const lines = rows
+  const lines = items
+    .map((change) => ({ change, loss: lossText(change) }))
     .toSorted((a, b) => Number(!a.loss) - Number(!b.loss))
     .map(({ change, loss }) =>
       h(
@@ -154,20 +170,23 @@ export function findings(report) {
 const isOwnUser = ({ kind, section, name }) => kind === "replaced" && section === "users" && name === session.user.name;
 
 /** What a dry run says of the file, apart from its findings. @param {Upload} upload @param {DryRun} report */
-export async function preview(upload, report) {
+export function preview(upload, report) {
   const { where, cautions } = placement(upload);
+  const shovels = readLists(upload)("parameters").filter((entry) => entry?.component === "shovel").length;
   return h(
     "div",
     { class: "effects" },
     h("p", {}, "It goes into ", h("strong", {}, where), "."),
     cautions.map((text) => caution(text)),
+    shovels > 0 &&
+      caution(`It has ${plural(shovels, "shovel")}. A shovel starts at once, and takes messages out of its source.`),
     report.warnings.some(isOwnUser) &&
       caution(
         `It replaces your own user, ${quoted(session.user.name)}. Another password ends your login, and other tags may lock you out.`,
       ),
     report.error_count > 0
       ? caution(`It has ${plural(report.error_count, "error")}, so it cannot be imported.`)
-      : [h("p", {}, `It loads ${loadedText(report)}.`), await queueEffects(report)],
+      : [h("p", {}, `It loads ${loadedText(report)}.`), queueEffects(report)],
   );
 }
 
@@ -186,19 +205,19 @@ const result = (upload, report) => [
 export async function confirmImport(upload, resultArea) {
   const node = h("div", { class: "stack" });
   /** @param {DryRun} report */
-  const show = async (report) => {
+  const show = (report) => {
     const list = findings(report);
-    replace(node, await preview(upload, report), list && h("div", { class: "card" }, list));
-    return JSON.stringify(report);
+    replace(node, preview(upload, report), list && h("div", { class: "card" }, list));
+    return essence(report);
   };
-  let shown = await show(await dryRun(upload));
+  let shown = show(await dryRun(upload));
   openForm("Import this file?", {
     fields: [question(upload.name, ""), { node }],
     submit: "Import",
     danger: true,
     async run() {
       const [again, before] = [await dryRun(upload), shown];
-      if (JSON.stringify(again) !== before) shown = await show(again);
+      shown = show(again);
       const [error] = again.errors;
       if (error)
         throw new Error(

@@ -24,7 +24,8 @@ function fill(element, attributes, children) {
     else setAttribute(element, name, value === true ? "" : String(value));
   }
   properties.set(element, own);
-  element.append(...flatten(children));
+  // A call takes only so many arguments.
+  for (const child of flatten(children)) element.append(child);
   return Object.assign(element, own);
 }
 

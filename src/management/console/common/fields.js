@@ -196,14 +196,9 @@ export const fieldRow = (...fields) => ({
 });
 
 /** Fields that most people do not need. @param {string} title @param {{ node: HTMLElement }[]} fields @param {boolean} [open] */
-export function folded(title, fields, open = false) {
-  const body = h(
-    "div",
-    { class: "field-row" },
-    fields.map(({ node }) => node),
-  );
-  return { node: h("details", { open }, h("summary", {}, title), body) };
-}
+export const folded = (title, fields, open = false) => ({
+  node: h("details", { open }, h("summary", {}, title), fieldRow(...fields).node),
+});
 
 /**
  * The values of the fields that were filled in.

@@ -123,7 +123,12 @@ export function recounted(load, describe, known) {
   const update = async () => {
     // Without figures, the words still say what goes.
     text.textContent = describe(await load().catch(() => undefined));
-    setTimeout(() => text.isConnected && update(), RECOUNT_MILLIS);
+    setTimeout(resume, RECOUNT_MILLIS);
+  };
+  const resume = () => {
+    if (text.isConnected) void update();
+    // The dialog is off the page while it waits for a new login.
+    else if (text.closest("dialog")?.open) setTimeout(resume, RECOUNT_MILLIS);
   };
   void update();
   return text;

@@ -1,7 +1,7 @@
 // One message: where it came from, its properties, how it died if it did, and its body.
 
 import { h } from "./dom.js";
-import { bytes, count, exchangeName, literal, micros, moment } from "./format.js";
+import { bytes, count, exchangeName, literal, micros, moment, visible } from "./format.js";
 import { channelLink, queueLink } from "./links.js";
 import { badge, code, entries, facts, muted, note } from "./parts.js";
 import { table } from "./table.js";
@@ -11,9 +11,12 @@ import { table } from "./table.js";
 const JSON_TOKEN = /"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:"]+/g;
 /** Deeper levels are not indented further, or a body of brackets would grow with the square of its size. */
 const INDENT_MAX = 20;
+/** Each token becomes an element, and a browser cannot lay out millions. A longer body is shown as it is. */
+const INDENTED_LENGTH_MAX = 200_000;
 
 /** Indents JSON without reading its values, which would round long numbers. @param {string} text */
 function indentJson(text) {
+  if (text.length > INDENTED_LENGTH_MAX) return undefined;
   try {
     if (typeof JSON.parse(text) !== "object") return undefined;
   } catch {
@@ -49,11 +52,7 @@ function body({ payload, payload_encoding: encoding, payload_bytes: size }) {
 /** @param {Message} message */
 const holder = ({ holder: it }) =>
   it
-    ? [
-        it.consumer_tag !== null && [code(it.consumer_tag), " of "],
-        `${it.user} on `,
-        channelLink(it.channel, it.channel),
-      ]
+    ? [it.consumer_tag !== null && [code(it.consumer_tag), " of "], `${visible(it.user)} on `, channelLink(it.channel)]
     : null;
 
 /** A client can put anything in the header, and converting an object can throw. @param {Table | null} death */

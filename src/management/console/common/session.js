@@ -30,6 +30,9 @@ export async function refreshSession() {
   Object.assign(session, { node, health, isCluster: Boolean(health.nodes) });
 }
 
+/** For a choice, which would fall back on its first entry if the chosen one were new or gone. @param {string} chosen */
+export const vhostsWith = (chosen) => [...new Set([...session.vhosts, chosen])].filter(Boolean);
+
 /** Whether it belongs to the node that serves the console. @param {{ node?: string }} object */
 export const isOwn = ({ node = session.node }) => node === session.node;
 

@@ -1,6 +1,6 @@
 import { within } from "../common/api.js";
 import { countColumn, rateColumn, timeColumn } from "../common/columns.js";
-import { count } from "../common/format.js";
+import { count, visible } from "../common/format.js";
 import { channelLink, queueLink } from "../common/links.js";
 import { pagedList } from "../common/list.js";
 import { badge, badges, code, empty, entries, heading, muted, note } from "../common/parts.js";
@@ -58,7 +58,7 @@ export function consumerList(page) {
           title: "Vhost",
           sort: "queue.vhost",
           minor: true,
-          cell: (row) => muted(row.queue.vhost),
+          cell: (row) => muted(visible(row.queue.vhost)),
         },
         ...Object.values(others),
       ],

@@ -4,12 +4,12 @@ import { h, replace } from "../common/dom.js";
 import { checkField, choiceField, textField } from "../common/fields.js";
 import { form } from "../common/form.js";
 import { card, columns, heading } from "../common/parts.js";
-import { session } from "../common/session.js";
+import { vhostsWith } from "../common/session.js";
 
 /** @import { Page } from "../common/page.js" */
 
 /** @param {string} label @param {string} value */
-const scopeField = (label, value) => choiceField(label, [["", "The whole broker"], ...session.vhosts], { value });
+const scopeField = (label, value) => choiceField(label, [["", "The whole broker"], ...vhostsWith(value)], { value });
 
 /** @param {string} text */
 const advice = (text) => ({ node: h("p", { class: "muted" }, text) });
@@ -63,7 +63,7 @@ function importForm(vhost, reportArea) {
       replace(reportArea);
       if (!onlyLook.read()) return confirmImport(upload, reportArea);
       const report = await dryRun(upload);
-      replace(reportArea, card("What the dry run found", [await preview(upload, report), findings(report)]));
+      replace(reportArea, card("What the dry run found", [preview(upload, report), findings(report)]));
       if (report.error_count > 0) throw new Error(`${file.name} would be refused for the errors below.`);
       return `${file.name} would load${withWarnings(report)}. Nothing was changed.`;
     },

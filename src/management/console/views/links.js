@@ -4,11 +4,11 @@ import { vhostField } from "../actions/declare.js";
 import { ApiError, get, put, refuseIfTaken, remove, within } from "../common/api.js";
 import { vhostColumn } from "../common/columns.js";
 import { latest, withEdits } from "../common/edit.js";
-import { choiceField, fieldRow, newNameField, tableField, textField } from "../common/fields.js";
+import { choiceField, combined, fieldRow, newNameField, tableField, textField } from "../common/fields.js";
 import { confirm, openForm } from "../common/form.js";
-import { count } from "../common/format.js";
+import { count, exchangeName, quoted, visible } from "../common/format.js";
 import { filterBar, filterOf, shortList } from "../common/list.js";
-import { badge, button, card, code, empty, entries, heading, muted, note } from "../common/parts.js";
+import { badge, button, card, caution, code, empty, entries, heading, muted, note } from "../common/parts.js";
 import { homeVhost, may, session } from "../common/session.js";
 import { table } from "../common/table.js";
 
@@ -94,7 +94,7 @@ function stateCell(name, reason) {
 
 /** @param {string} [uri] @param {string} [queue] @param {string} [exchange] */
 const end = (uri, queue, exchange) => [
-  queue ?? (exchange !== undefined && `exchange ${exchange}`),
+  queue ? visible(queue) : exchange !== undefined && `exchange ${exchangeName(exchange)}`,
   uri && [" ", code(uri)],
 ];
 
@@ -107,7 +107,7 @@ const sharedColumns = () => [
 function restarter(name, path) {
   const restart = async () => {
     await remove([...path, "restart"]);
-    return `Restarted ${name}`;
+    return `Restarted ${quoted(name)}`;
   };
   return button("Restart", () => confirm("Restart", "link", name, "It connects again.", restart), "small quiet");
 }
@@ -133,7 +133,7 @@ function controls(kind, { vhost, name }) {
   const consequence = "A queue that it has made for an exchange's messages is deleted too, with what waits there.";
   const destroy = async () => {
     await remove(path);
-    return `Deleted ${name}`;
+    return `Deleted ${quoted(name)}`;
   };
   const edit = async () => save(kind, vhost, await loadParameter(kind, vhost, name));
   return [
@@ -169,7 +169,7 @@ const shovelTable = (page) => (/** @type {Shovel[]} */ rows) =>
 const federationTable = (page) => (/** @type {Federation[]} */ rows) =>
   table(
     [
-      { title: "For", cell: (link) => `${link.type} ${link[link.type]}` },
+      { title: "For", cell: (link) => `${link.type} ${visible(link[link.type] ?? "")}` },
       vhostColumn(page),
       { title: "State", cell: (link) => stateCell(link.status, link.error) },
       { title: "Upstream", minor: true, cell: (link) => end(link.uri, link.upstream) },
@@ -203,7 +203,7 @@ const upstreamTable = (page) => (/** @type {Parameter[]} */ rows) =>
 function save(kind, home, old) {
   const { "ack-mode": ackMode, ...rest } = old?.value ?? {};
   const vhost = vhostField(home);
-  const name = newNameField("Name", { value: old?.name });
+  const name = newNameField("Name");
   const hint = "As in amqps://user:password@host/vhost, or amqp:///vhost for this broker. Put spaces between several.";
   const rows = kind.rows.map((row) =>
     row.map(([key, label]) => {
@@ -221,22 +221,32 @@ function save(kind, home, old) {
   const others = tableField("Other settings", "setting", rest);
   const read = () => {
     /** @type {Table} */
-    const value = { ...others.read(), "ack-mode": acks.read() };
+    const value = { "ack-mode": acks.read() };
     for (const { key, isUri, field } of rows.flat().filter((it) => it.field.read() !== "")) {
       const parts = isUri ? field.read().trim().split(/\s+/) : [field.read()];
       value[key] = parts.length === 1 ? parts[0] : parts;
     }
-    return value;
+    return combined(others.read(), value);
   };
   const opened = read();
-  openForm(old ? `Edit ${old.name}` : `Add ${kind === SHOVEL ? "a" : "an"} ${kind.noun}`, {
-    fields: [!old && fieldRow(name, vhost), ...rows.map((row) => fieldRow(...row.map((it) => it.field))), acks, others],
+  const isUnreadable = old !== undefined && Object.keys(old.value).length === 0;
+  const warning = caution(isUnreadable && "You may not read its settings, so saving replaces all of them.");
+  const advice = note("It takes effect at once, also if it was paused.");
+  openForm(old ? `Edit ${visible(old.name)}` : `Add ${kind === SHOVEL ? "a" : "an"} ${kind.noun}`, {
+    fields: [
+      { node: warning },
+      !old && fieldRow(name, vhost),
+      ...rows.map((row) => fieldRow(...row.map((it) => it.field))),
+      acks,
+      others,
+      { node: advice },
+    ],
     submit: "Save",
     async run() {
       if (!old) await refuseIfTaken(listOf(kind, vhost.read()), name.read());
       const value = old ? withEdits((await loadParameter(kind, old.vhost, old.name)).value, opened, read()) : read();
       await put(["parameters", kind.component, old?.vhost ?? vhost.read(), old?.name ?? name.read()], { value });
-      return `Saved ${name.read()}`;
+      return `Saved ${quoted(old?.name ?? name.read())}`;
     },
   });
 }

@@ -1,7 +1,7 @@
 // What the overview and a node's page both show of a node.
 
 import { h } from "../common/dom.js";
-import { bytes, count, micros, percent } from "../common/format.js";
+import { bytes, count, micros, percent, visible } from "../common/format.js";
 import { href } from "../common/links.js";
 import { card, columns, meter, muted } from "../common/parts.js";
 import { isOwn } from "../common/session.js";
@@ -69,7 +69,7 @@ function holderTable({ largest_queues: queues, largest_connections: connections 
   return table(
     [
       { title: "Kind", minor: true, cell: (row) => row.kind },
-      { title: "Name", cell: (row) => [row.name, row.detail !== null && muted(` · ${row.detail}`)] },
+      { title: "Name", cell: (row) => [visible(row.name), row.detail !== null && muted(` · ${visible(row.detail)}`)] },
       { title: "Size", numeric: true, cell: (row) => bytes(row.memory) },
     ],
     rows.toSorted((one, other) => other.memory - one.memory),

@@ -3,7 +3,7 @@
 import { get, reasonOf, remove } from "../common/api.js";
 import { h, replace } from "../common/dom.js";
 import { confirm } from "../common/form.js";
-import { bytes, count } from "../common/format.js";
+import { bytes, count, quoted } from "../common/format.js";
 import { shortList } from "../common/list.js";
 import { messageView } from "../common/message.js";
 import { button, card, code, empty, note, stats } from "../common/parts.js";
@@ -30,7 +30,7 @@ export async function offsetsCard(page, path) {
   const forget = ({ name }) =>
     confirm("Forget", "offset", name, "The next consumer of this name starts where it asks to.", async () => {
       await remove([...path, "offsets", name]);
-      return `Forgot the offset of ${name}`;
+      return `Forgot the offset of ${quoted(name)}`;
     });
   /** @param {StoredOffset[]} rows */
   const draw = (rows) =>
