@@ -1,25 +1,18 @@
 import assert from "node:assert/strict";
 import { readFile } from "node:fs/promises";
 import { visit } from "./browser.js";
-import { broker, card, consoleTest, fill, follow, press, sees, shows, submit, unique } from "./harness.js";
+import { broker, card, consoleTest, fill, follow, press, sees, shows, submit, unique, upload } from "./harness.js";
 
 consoleTest("definitions are imported and exported", async ({ page, vhost }) => {
   const queue = { name: "imported", durable: true, auto_delete: false, arguments: { "x-max-length": 7 } };
-  const upload = async (definitions) => {
-    const buffer = Buffer.from(JSON.stringify(definitions));
-    await page
-      .getByLabel("Definitions file")
-      .setInputFiles({ name: "shop.json", mimeType: "application/json", buffer });
-    await press(card(page, "Import"), "Import");
-  };
   await visit(page, ["definitions"], { vhost });
 
-  await upload({ queues: [{ ...queue, name: "faulty", arguments: { "x-max-length": "many" } }] });
+  await upload(page, { queues: [{ ...queue, name: "faulty", arguments: { "x-max-length": "many" } }] });
   await press(page.getByRole("dialog"), "Import");
   await sees(page.getByRole("alert"), "faulty");
   await press(page, "Cancel");
 
-  await upload({ queues: [queue] });
+  await upload(page, { queues: [queue] });
   await submit(page);
   const [download] = await Promise.all([page.waitForEvent("download"), press(page, "Download")]);
   const { queues } = JSON.parse(await readFile(await download.path(), "utf8"));
@@ -32,23 +25,18 @@ consoleTest("definitions are imported and exported", async ({ page, vhost }) => 
 });
 
 consoleTest("a dry run lists every error, and an import its warnings", async ({ page, vhost }) => {
-  const upload = async (definitions) => {
-    const buffer = Buffer.from(JSON.stringify(definitions));
-    await page.getByLabel("Definitions file").setInputFiles({ name: "a.json", mimeType: "application/json", buffer });
-    await press(card(page, "Import"), "Import");
-  };
   const queues = [{ name: "jobs" }, { name: "<b>log</b>", durable: false, arguments: { "x-queue-type": "stream" } }];
   await visit(page, ["definitions"], { vhost });
 
   await page.getByRole("checkbox", { name: "Dry run" }).check();
-  await upload({ queues, exchanges: ["one", "two"].map((name) => ({ name, type: "tropic" })) });
+  await upload(page, { queues, exchanges: ["one", "two"].map((name) => ({ name, type: "tropic" })) });
   await shows(card(page, "What the dry run found").locator("tbody td:nth-child(4)"), ["one", "two", "<b>log</b>"]);
-  await upload({ queues });
+  await upload(page, { queues });
   await sees(page, "would load, with 1 warning");
   assert.deepEqual(await broker.get("queues", vhost), []);
 
   await page.getByRole("checkbox", { name: "Dry run" }).uncheck();
-  await upload({ queues });
+  await upload(page, { queues });
   await submit(page);
   await sees(card(page, "Warnings"), "a stream must be durable");
   assert.equal((await broker.get("queues", vhost)).length, 1);

@@ -2,8 +2,8 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { launch, logIn, visit } from "./browser.js";
-import { card, follow, sees, shows } from "./harness.js";
+import { visit } from "./browser.js";
+import { card, follow, openConsole, sees, shows } from "./harness.js";
 import { startNodes } from "./processes.js";
 
 test("one node's console shows the others, and says when one is down", async (context) => {
@@ -13,12 +13,7 @@ test("one node's console shows the others, and says when one is down", async (co
   channel.sendToQueue("orders", Buffer.from("first order"));
   await channel.waitForConfirms();
 
-  const browser = await launch();
-  context.after(() => browser.close());
-  const [page, errors] = [await browser.newPage(), []];
-  page.on("pageerror", (error) => errors.push(error.stack));
-  await page.goto(a.origin);
-  await logIn(page, a.username, a.password);
+  const page = await openConsole(context, a);
   await sees(page, "The rest is of leveret@a.");
 
   const column = (number) => page.locator(`tbody td:nth-child(${number})`);
@@ -49,5 +44,4 @@ test("one node's console shows the others, and says when one is down", async (co
   await sees(card(page, "Members"), "leader");
   await sees(card(page, "Members"), "offline");
   assert.doesNotMatch(await page.locator("main").innerText(), /undefined|NaN/);
-  assert.deepEqual(errors, []);
 });

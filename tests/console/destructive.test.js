@@ -1,7 +1,7 @@
 // No action does more than its words say, and none runs twice.
 
 import assert from "node:assert/strict";
-import { visit } from "./browser.js";
+import { logIn, visit } from "./browser.js";
 import {
   broker,
   card,
@@ -96,6 +96,47 @@ consoleTest("a message is rejected only if its dead letter reaches a queue", asy
   await sees(page, "Got 1 message.");
   await visit(page, ["queues", vhost, "parked"]);
   await shows(figure(page, "Ready"), ["1"]);
+});
+
+consoleTest("a message that arrives after the check is not rejected", async ({ page, vhost, channel }) => {
+  await channel.assertQueue("parked");
+  await channel.assertQueue("jobs", { deadLetterExchange: "", deadLetterRoutingKey: "parked" });
+  await fillQueue(channel, "jobs", 1);
+  await visit(page, ["queues", vhost, "jobs"]);
+  await page.route(/\/get$/, (route) => fillQueue(channel, "jobs", 1).then(() => route.continue()));
+  await press(page, "Get");
+  const dialog = page.getByRole("dialog");
+  await fill(dialog, { "How many": "5", ...REJECT });
+  await press(dialog, "Get");
+  await sees(dialog, "Got 1 message.");
+  assert.equal(await depth(channel, "jobs"), 1);
+});
+
+consoleTest("a large JSON body that was removed is shown whole", async ({ page, vhost, channel }) => {
+  const body = JSON.stringify(Array.from({ length: 110_000 }, (_, index) => index % 10));
+  await channel.assertQueue("jobs");
+  channel.sendToQueue("jobs", Buffer.from(body));
+  await channel.waitForConfirms();
+  await visit(page, ["queues", vhost, "jobs"]);
+  await press(page, "Get");
+  const dialog = page.getByRole("dialog");
+  await fill(dialog, { Afterwards: "Remove them for good" });
+  await press(dialog, "Get");
+  await shows(dialog.locator("pre"), [body]);
+});
+
+consoleTest("a dialog goes on counting after a new login", async ({ page, vhost, channel, expectError }) => {
+  expectError(/401/);
+  await channel.assertQueue("jobs");
+  await page.clock.install();
+  await visit(page, ["queues", vhost, "jobs"]);
+  await press(page, "Purge");
+  await page.context().clearCookies();
+  await sees(page, "Your login has ended");
+  await page.clock.fastForward(10_000);
+  await fillQueue(channel, "jobs", 3);
+  await logIn(page, broker.username, broker.password);
+  await sees(page.getByRole("dialog"), "3 messages: 3 ready");
 });
 
 consoleTest(

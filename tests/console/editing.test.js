@@ -1,7 +1,7 @@
 // A form starts from the current values, and changes only what was edited.
 
 import assert from "node:assert/strict";
-import { visit } from "./browser.js";
+import { logIn, visit } from "./browser.js";
 import { addUser, broker, card, consoleTest, fill, isRefused, press, sees, shows, submit } from "./harness.js";
 
 async function edit(page, scope) {
@@ -112,3 +112,22 @@ consoleTest("a policy, a vhost and an upstream keep what others changed meanwhil
   await broker.api("DELETE", upstream);
   await isRefused(page, {}, "no longer exists");
 });
+
+consoleTest(
+  "a shovel's form says what it replaces, and drops nothing typed",
+  async ({ page, vhost, context, expectError }) => {
+    const [name, uri] = [await addUser(context, "policymaker"), `amqp:///${vhost}`];
+    await broker.grant(vhost, name);
+    const value = { "src-uri": uri, "src-queue": "in", "dest-uri": uri, "dest-queue": "out" };
+    await broker.api("PUT", ["parameters", "shovel", vhost, "mover"], { value });
+    await press(page, "Log out");
+    await logIn(page, name, "secret");
+    await visit(page, ["links"], { vhost });
+    expectError(/404.*api\/parameters/);
+    await edit(page, card(page, "Shovels"));
+    await sees(page.getByRole("dialog"), "saving replaces all of them");
+    await press(page, "Add setting");
+    const twice = { "Name of setting": "ack-mode", "Value of setting": "no-ack" };
+    await isRefused(page, { "Source URI": uri, "Destination URI": uri, ...twice }, "“ack-mode” is given twice");
+  },
+);

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { after, before, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { Broker } from "./broker.js";
 import { launch, logIn } from "./browser.js";
 
@@ -96,6 +97,14 @@ export async function isRefused(page, values, reason) {
   await sees(dialog.getByRole("alert"), reason);
 }
 
+/** Chooses a definitions file and presses Import. */
+export async function upload(page, definitions) {
+  const buffer = Buffer.from(JSON.stringify(definitions));
+  await page.getByLabel("Definitions file").setInputFiles({ name: "shop.json", mimeType: "application/json", buffer });
+  await press(card(page, "Import"), "Import");
+  return page.getByRole("dialog");
+}
+
 export async function addUser(context, tags) {
   const name = unique("user");
   await broker.api("PUT", ["users", name], { password: "secret", tags });
@@ -114,8 +123,10 @@ export const depth = async (channel, queue) => (await channel.checkQueue(queue))
 /** Waits until the elements have exactly these texts. */
 export async function shows(locator, texts) {
   const deadline = Date.now() + 30_000;
-  let shown;
-  do shown = await locator.allTextContents();
-  while (JSON.stringify(shown) !== JSON.stringify(texts) && Date.now() < deadline);
+  let shown = await locator.allTextContents();
+  while (JSON.stringify(shown) !== JSON.stringify(texts) && Date.now() < deadline) {
+    await sleep(50);
+    shown = await locator.allTextContents();
+  }
   assert.deepEqual(shown, texts);
 }

@@ -3,17 +3,22 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { logIn, visit } from "./browser.js";
-import { broker, card, consoleTest, depth, fillQueue, isRefused, openConsole, press, sees, submit } from "./harness.js";
+import {
+  broker,
+  card,
+  consoleTest,
+  depth,
+  fillQueue,
+  isRefused,
+  openConsole,
+  press,
+  sees,
+  submit,
+  upload,
+} from "./harness.js";
 import { startBroker } from "./processes.js";
 
 const SHORT = { name: "short", pattern: ".*", "apply-to": "queues", definition: { "max-length": 10 } };
-
-async function upload(page, definitions) {
-  const buffer = Buffer.from(JSON.stringify(definitions));
-  await page.getByLabel("Definitions file").setInputFiles({ name: "shop.json", mimeType: "application/json", buffer });
-  await press(card(page, "Import"), "Import");
-  return page.getByRole("dialog");
-}
 
 test("one vhost's export, sent to the whole broker, names “/” and the messages that it would drop", async (context) => {
   const own = await startBroker(context);
@@ -49,12 +54,28 @@ consoleTest("a preview that is out of date is shown again before the import", as
   const dialog = await upload(page, { policies: [SHORT] });
   await sees(dialog, "It loads policies: 1.");
   await channel.assertQueue("late");
+  await isRefused(page, {}, "has changed since the preview");
+  await sees(dialog, "“late” in");
   await fillQueue(channel, "late", 12);
   await isRefused(page, {}, "has changed since the preview");
   await sees(dialog, "2 of its 12 messages will be dropped");
   assert.deepEqual(await broker.get("policies", vhost), []);
+  // A count that only moves asks for no second look, or a busy broker would take no import.
+  await fillQueue(channel, "late", 1);
   await submit(page);
   assert.equal(await depth(channel, "late"), 10);
+});
+
+consoleTest("a preview says that a shovel starts to take messages", async ({ page, vhost }) => {
+  const uri = `amqp:///${vhost}`;
+  const value = { "src-uri": uri, "src-queue": "in", "dest-uri": uri, "dest-queue": "out" };
+  await visit(page, ["definitions"], { vhost });
+  await sees(await upload(page, { parameters: [{ component: "shovel", name: "mover", value }] }), "It has 1 shovel.");
+});
+
+consoleTest("a chosen vhost that the console does not know stays the target", async ({ page, vhost }) => {
+  await visit(page, ["definitions"], { vhost: `${vhost}-new` });
+  assert.equal(await page.getByLabel("Import into").inputValue(), `${vhost}-new`);
 });
 
 test("an import that ends one's own login warns of it, and still shows its result", async (context) => {

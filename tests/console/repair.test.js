@@ -1,9 +1,8 @@
 import assert from "node:assert/strict";
 import { visit } from "./browser.js";
-import { consoleTest, fill, press, sees, shows } from "./harness.js";
+import { consoleTest, depth, fill, press, sees, shows } from "./harness.js";
 
 const MATCH = "Only those that match";
-const depth = async (channel, queue) => (await channel.checkQueue(queue)).messageCount;
 
 async function openRepair(page, vhost, queue) {
   await visit(page, ["queues", vhost, queue]);

@@ -27,6 +27,10 @@ consoleTest(
       [...fast, ...stuck].map((text) => TIME.test(text)),
       [true, false, false, true],
     );
+    const feeder = setInterval(() => channel.sendToQueue("healthy", Buffer.from("m")), 100);
+    const rate = (tag) => page.getByRole("row").filter({ hasText: tag }).locator("td[data-title=Rate]");
+    await sees(rate("fast-worker"), /[1-9]/).finally(() => clearInterval(feeder));
+    await shows(rate("stuck-worker"), ["0/s"]);
 
     await visit(page, ["queues", vhost, "hung"]);
     await sees(page, /^Percentiles cover the last \d+ s\.$/);
