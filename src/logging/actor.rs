@@ -35,6 +35,8 @@ impl Via {
 pub struct Actor {
     /// It is empty for the broker itself.
     pub user: Name,
+    /// The user is the holder of a token, and not the stored user of that name.
+    pub has_token: bool,
     pub via: Via,
     pub from: Option<IpAddr>,
     /// What led to a change that was not asked for by itself.
@@ -45,7 +47,7 @@ impl Actor {
     const IMPORT: Option<&'static str> = Some("import");
 
     pub fn without_user(via: Via) -> Self {
-        Self { user: Name::default(), via, from: None, cause: None }
+        Self { user: Name::default(), has_token: false, via, from: None, cause: None }
     }
 
     pub fn importing(self) -> Self {

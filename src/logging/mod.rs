@@ -40,6 +40,7 @@ macro_rules! audit {
             target: $target,
             audit = event,
             user = (!actor.user.is_empty()).then(|| actor.user.to_string()),
+            by_token = actor.has_token.then_some(true),
             via = actor.via.name(),
             from = actor.from.map(|address| address.to_canonical().to_string()),
             cause = actor.cause,

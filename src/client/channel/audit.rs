@@ -24,7 +24,7 @@ fn log(client: &Client, event: &str, details: Details<'_>) {
     let (user, options) = (client.login.user.clone(), &client.options);
     audit!(
         target: target::AUDIT_OF_CLIENTS,
-        Actor { user, via: Via::Amqp, from: Some(options.from), cause: None },
+        Actor { user, has_token: client.login.token.is_some(), via: Via::Amqp, from: Some(options.from), cause: None },
         event,
         vhost = client.vhost_name.to_string(),
         queue = details.queue.map(Name::to_string),

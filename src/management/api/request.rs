@@ -55,7 +55,7 @@ impl ApiRequest {
     /// Who is behind it, for audit lines.
     pub fn actor(&self) -> Actor {
         let via = if login::is_from_page(&self.headers) { Via::Console } else { Via::Http };
-        Actor { user: self.user.name.clone(), via, from: self.from, cause: None }
+        Actor { user: self.user.name.clone(), has_token: self.user.token.is_some(), via, from: self.from, cause: None }
     }
 
     /// A part of the path, as audit lines have it.

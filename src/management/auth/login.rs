@@ -50,7 +50,7 @@ fn cookie_name(peer: Peer) -> String {
     format!("leveret_{}", peer.port)
 }
 
-fn token(headers: &HeaderMap, peer: Peer) -> Option<&str> {
+fn session_id(headers: &HeaderMap, peer: Peer) -> Option<&str> {
     let name = cookie_name(peer);
     let mut cookies =
         headers.get_all(COOKIE).iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));
@@ -97,7 +97,7 @@ pub fn by_password(
 
 /// Whether the request is to be identified by its session, and not by basic authentication.
 pub fn uses_session(headers: &HeaderMap, peer: Peer) -> bool {
-    is_from_page(headers) && token(headers, peer).is_some()
+    is_from_page(headers) && session_id(headers, peer).is_some()
 }
 
 /// Finds the user who sent a request, and refuses one who may not use the API at all.
@@ -108,8 +108,8 @@ pub fn identify(
     headers: &HeaderMap,
     peer: Peer,
 ) -> Result<Arc<User>> {
-    if let Some(token) = token(headers, peer).filter(|_| is_from_page(headers)) {
-        let user = sessions.resume(token, catalog, now);
+    if let Some(id) = session_id(headers, peer).filter(|_| is_from_page(headers)) {
+        let user = sessions.resume(id, catalog, now);
         return admit(catalog, user.ok_or_else(|| Error::refused("the session has ended"))?, headers, peer.remote);
     }
     let (name, password) = basic_credentials(headers).ok_or_else(|| Error::refused("not logged in"))?;
@@ -148,13 +148,13 @@ pub fn describe(user: &User) -> serde_json::Value {
 }
 
 pub fn open_session(user: &Arc<User>, sessions: &mut Sessions, now: Time, peer: Peer) -> Reply {
-    let token = sessions.open(user, now)?;
-    Ok((cookie(peer, &token, ""), axum::Json(describe(user))).into_response())
+    let id = sessions.open(user, now)?;
+    Ok((cookie(peer, &id, ""), axum::Json(describe(user))).into_response())
 }
 
 pub fn log_out(sessions: &mut Sessions, headers: &HeaderMap, peer: Peer) -> Reply {
-    if let Some(token) = token(headers, peer) {
-        sessions.close(token);
+    if let Some(id) = session_id(headers, peer) {
+        sessions.close(id);
     }
     Ok((StatusCode::NO_CONTENT, cookie(peer, "", "; Max-Age=0")).into_response())
 }

@@ -33,7 +33,7 @@ impl Session {
     }
 }
 
-/// The open sessions, by the token in their cookie.
+/// The open sessions, by the secret id in their cookie.
 #[derive(Default)]
 pub struct Sessions(HashMap<String, Session>);
 
@@ -49,25 +49,25 @@ impl Sessions {
         }
     }
 
-    /// Starts a session, and returns its token.
+    /// Starts a session, and returns its id.
     pub fn open(&mut self, user: &Arc<User>, now: Time) -> Result<String> {
         self.0.retain(|_, session| session.is_alive(now));
         let own = || self.0.iter().filter(|(_, session)| session.is_of(user));
         if own().count() >= SESSIONS_PER_USER
-            && let Some(stalest) = own().min_by_key(|(_, session)| session.last_used).map(|(token, _)| token.clone())
+            && let Some(stalest) = own().min_by_key(|(_, session)| session.last_used).map(|(id, _)| id.clone())
         {
             self.0.remove(&stalest);
         }
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(Error::internal)?;
-        let token = URL_SAFE_NO_PAD.encode(secret);
-        self.0.insert(token.clone(), Session { user: user.clone(), last_used: now });
-        Ok(token)
+        let id = URL_SAFE_NO_PAD.encode(secret);
+        self.0.insert(id.clone(), Session { user: user.clone(), last_used: now });
+        Ok(id)
     }
 
     /// The session's user, unless the session has ended. This counts as a use of it.
-    pub fn resume(&mut self, token: &str, catalog: &Catalog, now: Time) -> Option<Arc<User>> {
-        let session = self.0.get_mut(token).filter(|session| session.is_alive(now))?;
+    pub fn resume(&mut self, id: &str, catalog: &Catalog, now: Time) -> Option<Arc<User>> {
+        let session = self.0.get_mut(id).filter(|session| session.is_alive(now))?;
         session.last_used = now;
         if session.user.token.is_some() {
             Some(session.user.clone())
@@ -76,7 +76,7 @@ impl Sessions {
         }
     }
 
-    pub fn close(&mut self, token: &str) {
-        self.0.remove(token);
+    pub fn close(&mut self, id: &str) {
+        self.0.remove(id);
     }
 }

@@ -12,6 +12,7 @@ macro_rules! log {
             connection = $connection.info.name,
             connection_name = $connection.info.own_name().map(|name| text(name).into_owned()),
             user = $connection.info.login.as_ref().map(|(user, _)| user.to_string()),
+            by_token = $connection.info.token.is_some().then_some(true),
             from = $connection.info.socket.remote.ip().to_string(),
             vhost = $connection.client.as_ref().map(|client| client.vhost_name().to_string()),
             $($rest)*
