@@ -190,6 +190,11 @@ impl Api {
         self.send(Method::GET, path, "")
     }
 
+    /// Who it logs in as, unless the password is a token. The name then means nothing, and may be somebody else's.
+    pub fn stored_user(&self) -> Result<Option<&str>, Error> {
+        Ok((self.get("whoami")?["is_internal_user"] != false).then_some(&self.user))
+    }
+
     /// Gives nothing, and no error, for what does not exist.
     pub fn find(&self, path: &str) -> Result<Option<Value>, Error> {
         let answer = self.exchange(Method::GET, path, "")?;

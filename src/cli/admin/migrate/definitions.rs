@@ -142,7 +142,8 @@ impl Definitions {
     }
 
     pub fn import_new(&mut self, new: &Side) -> Result<(), Error> {
-        let is_own_login = |section: &str, entry: &Value| section == "users" && entry["name"] == *new.api.user;
+        let own = new.api.stored_user()?;
+        let is_own_login = |section: &str, entry: &Value| section == "users" && entry["name"].as_str() == own;
         self.import(new, |section, entry| !is_link(section, entry) && !is_own_login(section, entry))
     }
 
@@ -157,7 +158,8 @@ impl Definitions {
             let [component, vhost] = ["component", "vhost"].map(|key| it[key].as_str().unwrap_or_default());
             settings::check(component.as_bytes(), &vhost.into(), &it["value"]).unwrap_or_default()
         });
-        let user = &new.api.user;
+        // The links that a token imports have the broker's own rights.
+        let Some(user) = new.api.stored_user()? else { return Ok(()) };
         for vhost in BTreeSet::from_iter(entered.map(|vhost| vhost.to_string())) {
             let route = path("permissions", &[&vhost, user]);
             if self.entries("vhosts").iter().any(|it| it["name"] == *vhost) && new.api.find(&route)?.is_none() {
