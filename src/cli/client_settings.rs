@@ -25,11 +25,10 @@ impl TryFrom<toml::Value> for LoopbackUsers {
         };
         let names = names.ok_or("expected users as in [\"guest\"], or [] to let all of them in from anywhere")?;
         // Such a name would match nobody, and so would open the broker to the user who was meant.
-        if value.is_str() && names.iter().any(|name| name.contains(['"', '\'', '[', ']', ' '])) {
-            return Err(
-                "expected names with commas between them, as in guest,admin; a name with a space, a quote or a \
-                        bracket needs an array, as in [\"guest\", \"the admin\"]",
-            );
+        let is_stray = |it: char| it.is_whitespace() || "\"'“”‘’[];".contains(it);
+        if value.is_str() && names.iter().any(|name| name.contains(is_stray)) {
+            return Err("expected names with commas between them, as in guest,admin; a name with a space, a quote, a \
+                 semicolon or a bracket needs an array, as in [\"guest\", \"the admin\"]");
         }
         Ok(Self(names.into_iter().map(Name::from).collect()))
     }

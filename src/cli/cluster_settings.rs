@@ -5,15 +5,12 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 
-use super::environment::secret;
-use super::values::Address;
+use super::values::{Address, SecretText};
 use crate::catalog::NODES_MAX;
 use crate::cluster::handshake::{SECRET_LEN_MIN, Secret};
 use crate::cluster::peer::{self, Peer};
 use crate::server::tls::PeerTlsFiles;
 use crate::server::{ClusterConfig, Error};
-
-const SECRET_VARIABLE: &str = "LEVERET_CLUSTER_SECRET";
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
@@ -88,19 +85,6 @@ impl TryFrom<toml::Value> for Peers {
     }
 }
 
-/// It has its own type because serde's error for a value of the wrong type would quote that value.
-#[derive(Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct SecretText(String);
-
-impl TryFrom<toml::Value> for SecretText {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        value.as_str().map(|text| Self(text.into())).ok_or("cluster_secret must be text in quotes")
-    }
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [peer_tls] table")]
 pub struct PeerTls {
@@ -109,7 +93,7 @@ pub struct PeerTls {
     ca: PathBuf,
 }
 
-/// Each from its flag, or else from the config file.
+/// Each from its flag, or else from the environment or the config file.
 pub struct ClusterSettings {
     pub node: Option<NodeName>,
     pub peers: Option<Peers>,
@@ -158,15 +142,13 @@ impl ClusterSettings {
 
 /// Space around the secret does not count. It comes from files and templates, often on one node only, and nobody could
 /// see why the secrets differ.
-fn read_secret(in_file: Option<SecretText>) -> Result<Secret, Error> {
+fn read_secret(given: Option<SecretText>) -> Result<Secret, Error> {
     const ADVICE: &str = "`openssl rand -hex 32` makes one, and all nodes need the same";
-    let in_environment = secret(SECRET_VARIABLE)?.map(|secret| (SECRET_VARIABLE, secret));
-    let (source, secret) =
-        in_environment.or(in_file.map(|SecretText(secret)| ("cluster_secret", secret))).ok_or_else(|| {
-            Error::new(format!("a cluster needs a secret, in {SECRET_VARIABLE} or the key cluster_secret; {ADVICE}"))
-        })?;
+    const SOURCES: &str = "LEVERET_CLUSTER_SECRET or the key cluster_secret";
+    let SecretText(secret) =
+        given.ok_or_else(|| Error::new(format!("a cluster needs a secret, in {SOURCES}; {ADVICE}")))?;
     Secret::new(secret.trim().as_bytes())
-        .ok_or_else(|| Error::new(format!("{source} must have at least {SECRET_LEN_MIN} bytes; {ADVICE}")))
+        .ok_or_else(|| Error::new(format!("{SOURCES} must have at least {SECRET_LEN_MIN} bytes; {ADVICE}")))
 }
 
 #[cfg(test)]

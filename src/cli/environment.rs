@@ -21,7 +21,7 @@ enum Kind {
     List,
     /// A list for which an empty variable is a value.
     ListOrEmpty,
-    /// It may be in a file, and is taken exactly as it is.
+    /// It may be in a file, and keeps the spaces around it.
     Secret,
 }
 
@@ -119,7 +119,8 @@ fn variables_of(key: &str) -> impl Iterator<Item = String> {
 fn variable_even_if_empty(name: &str) -> Result<Option<String>, Error> {
     match env::var(name) {
         Err(VarError::NotUnicode(_)) => Err(Error::new(format!("{name} is not UTF-8"))),
-        value => Ok(value.ok()),
+        // A file of variables that was saved on Windows leaves a carriage return after each value.
+        value => Ok(value.ok().map(|text| text.trim_end_matches('\r').into())),
     }
 }
 
@@ -153,8 +154,11 @@ fn read_value(name: &str, kind: Kind) -> Result<Option<Value>, Error> {
         Kind::ListOrEmpty => variable_even_if_empty(name)?,
         _ => variable(name)?.filter(|text| !text.trim().is_empty()),
     };
-    // A file of variables that was saved on Windows leaves a carriage return after each value.
     let Some(text) = text.as_deref().map(str::trim) else { return Ok(None) };
+    // Docker's --env-file passes quotes on. They would name another directory, vhost or issuer than was meant.
+    if matches!(kind, Kind::Text | Kind::Path) && text_file::is_in_quotes(text) {
+        return Err(Error::new(format!("{name}: the quotes around {text} would be part of the value; leave them out")));
+    }
     let value = match kind {
         Kind::Text | Kind::Secret => None,
         Kind::Word => Some(text.to_lowercase().into()),

@@ -46,7 +46,7 @@ fn warn_of_unknown_variables() {
 
 pub fn check(flags: Flags) -> Result<(), Error> {
     let (config, log) = settings::configure(flags)?;
-    let _flush_at_exit = log.start().map_err(Error::new)?;
+    let _flush_at_exit = log.start(config.other_cores()).map_err(Error::new)?;
     warn_of_unknown_variables();
     server::check(&config)?;
     print("The settings are good.")
@@ -62,7 +62,7 @@ pub fn serve(flags: Flags, release_freed_memory: fn()) -> Result<(), Error> {
     }));
     let (mut config, log) = settings::configure(flags)?;
     config.release_freed_memory = Some(release_freed_memory);
-    let mut flush_at_exit = log.start().map_err(Error::new)?;
+    let mut flush_at_exit = log.start(config.other_cores()).map_err(Error::new)?;
     flush_at_exit.use_data_dir(&config.data_dir);
     warn_of_unknown_variables();
     system::raise_descriptor_limit();

@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::client_settings::{ConsumerTimeout, DefaultQueueType, LoopbackUsers};
-use super::cluster_settings::{ClusterSettings, NodeName, PeerTls, Peers, SecretText};
+use super::cluster_settings::{ClusterSettings, NodeName, PeerTls, Peers};
 use super::environment::variable;
 use super::log::LogSettings;
 use super::oauth_settings::OAuthSettings;
-use super::values::{Address, Cores, Size, SizeOrShare};
+use super::values::{Address, Cores, SecretText, Size, SizeOrShare};
 use super::{Flags, config_file};
 use crate::catalog::NodeSettings;
 use crate::reactor::certificate_user::UserFrom;
@@ -66,7 +66,7 @@ struct Tls {
 #[serde(deny_unknown_fields, expecting = "a [default_user] table")]
 struct DefaultUser {
     name: Option<String>,
-    password: Option<String>,
+    password: Option<SecretText>,
     vhost: Option<String>,
 }
 
@@ -117,12 +117,12 @@ impl Tls {
 impl DefaultUser {
     fn resolve(self) -> Result<Option<FirstUser>, Error> {
         let (Self { name, password, vhost }, guest) = (self, FirstUser::default());
-        if [&name, &password, &vhost].iter().all(|part| part.is_none()) {
+        if name.is_none() && password.is_none() && vhost.is_none() {
             return Ok(None);
         }
         let name = name.unwrap_or(guest.name.clone());
         // Only guest is restricted to this machine, so no other user may get its well-known password by default.
-        let password = password.or((name == guest.name).then_some(guest.password));
+        let password = password.map(|text| text.0).or((name == guest.name).then_some(guest.password));
         let password = password.filter(|password| !password.is_empty()).ok_or_else(|| {
             Error::new(format!("the default user '{name}' needs a password, in [default_user] or LEVERET_DEFAULT_PASS"))
         })?;
@@ -188,7 +188,7 @@ pub fn own_broker() -> Result<OwnBroker, Error> {
 /// The user whom a broker with this process's settings would make first. A `password` takes the place of theirs.
 pub fn first_user(password: Option<String>) -> Result<FirstUser, Error> {
     let user = read_for_commands(|key| key.starts_with("default_user."))?.default_user;
-    Ok(DefaultUser { password: password.or(user.password), ..user }.resolve()?.unwrap_or_default())
+    Ok(DefaultUser { password: password.map(SecretText).or(user.password), ..user }.resolve()?.unwrap_or_default())
 }
 
 fn memory_limit(given: SizeOrShare) -> Result<u64, Error> {

@@ -1,4 +1,4 @@
-//! Parses addresses, lists of cores and sizes, which are written the same way in flags and in the config file.
+//! Parses addresses, lists of cores, sizes and secrets. A flag and the config file write each in the same way.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -117,6 +117,20 @@ impl TryFrom<toml::Value> for SizeOrShare {
                 "expected a number of bytes, a size as in \"512 MiB\", or a share as in \"60%\" or 0.6, not {text}"
             )),
         }
+    }
+}
+
+/// A password or the like. It has its own type because serde's error for a value of the wrong type would
+/// quote that value.
+#[derive(Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct SecretText(pub String);
+
+impl TryFrom<toml::Value> for SecretText {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        value.as_str().map(|text| Self(text.into())).ok_or("a password or a secret must be text in quotes")
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::{ClusterConfig, FirstUser, Service, TlsFiles};
 use crate::catalog::NodeSettings;
 use crate::oauth::OAuthConfig;
+use crate::system;
 
 /// The settings of a [`Server`](crate::Server). Start from [`Config::new`], and change what you need.
 #[derive(Clone, Debug)]
@@ -77,6 +78,13 @@ impl Config {
             places_remotely: false,
             release_freed_memory: None,
         }
+    }
+
+    /// The cores for all threads but the reactors. They are those without a reactor, or all if each has one.
+    pub(crate) fn other_cores(&self) -> Vec<usize> {
+        let allowed = system::allowed_cores();
+        let without_reactor: Vec<_> = allowed.iter().copied().filter(|core| !self.cores.contains(core)).collect();
+        if without_reactor.is_empty() { allowed } else { without_reactor }
     }
 
     /// The services that are on, with their addresses. An AMQP listener comes first.

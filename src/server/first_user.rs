@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::Error;
+use super::{Error, text_file};
 use crate::catalog::{Change, Definition, Hashing, Password, Pattern, Permission, User, Vhost};
 
 #[derive(Clone)]
@@ -26,6 +26,17 @@ impl fmt::Debug for FirstUser {
 }
 
 impl FirstUser {
+    /// They count, since they may be meant. More often they come from a file, and nobody can see why the login fails.
+    fn warn_of_stray_characters(&self) {
+        for (part, text) in [("name", &self.name), ("password", &self.password)] {
+            if text.trim() != text || text.contains(char::is_control) || text_file::is_in_quotes(text) {
+                tracing::warn!(
+                    "the default user's {part} has spaces or quotes around it, or a line break, and they are part of it"
+                );
+            }
+        }
+    }
+
     /// The definitions that make this user an administrator with every permission on its vhost. There are none if
     /// the `existing` changes have left a user.
     pub fn definitions<'a>(&self, existing: impl Iterator<Item = &'a Change>) -> Result<Vec<Definition>, Error> {
@@ -47,6 +58,7 @@ impl FirstUser {
             return Ok(Vec::new());
         }
 
+        self.warn_of_stray_characters();
         let salt = getrandom::u32().map_err(Error::new)?.to_be_bytes();
         let password = Password::new(Hashing::Sha256, salt, self.password.as_bytes());
         let tags = vec!["administrator".into()];

@@ -15,7 +15,7 @@ use crate::system;
 
 pub struct Resources {
     pub reactors: u16,
-    /// The cores for all threads but the reactors. They are those without a reactor, or all if each has one.
+    /// See [`Config::other_cores`].
     pub other_cores: Vec<usize>,
     pub memory_limit: u64,
     pub definitions_limit: MemoryLimit,
@@ -33,7 +33,8 @@ impl Resources {
 
     /// Checks all but the ports.
     pub fn read(config: &Config) -> Result<Self, Error> {
-        let other_cores = other_cores(config)?;
+        check_cores(config)?;
+        let other_cores = config.other_cores();
         let certificates = config.tls.as_ref().map(Certificates::load).transpose()?;
         let key_source = config.oauth.as_ref().map(tokens::key_source).transpose()?;
         let memory_limit = monitor::memory_limit(config).map_err(Error::new)?;
@@ -49,21 +50,19 @@ impl Resources {
     }
 }
 
-/// Checks the reactors' cores, and returns those for all other threads.
-fn other_cores(config: &Config) -> Result<Vec<usize>, Error> {
+fn check_cores(config: &Config) -> Result<(), Error> {
     if config.cores.len() > REACTORS_MAX {
         return Err(Error::new(format!("{} cores were named, and the limit is {REACTORS_MAX}", config.cores.len())));
     }
-    let allowed = system::allowed_cores();
     // A core that the kernel isolates is not listed as allowed, but a thread can still be pinned to it. So each core is
     // tried, on a thread that then ends.
     let missing =
         thread::scope(|scope| scope.spawn(|| config.cores.iter().find(|core| system::pin(&[**core]).is_err())).join());
     if let Ok(Some(core)) = missing {
+        let allowed = system::allowed_cores();
         return Err(Error::new(format!("core {core} does not exist or may not be used; this process has {allowed:?}")));
     }
-    let without_reactor: Vec<_> = allowed.iter().copied().filter(|core| !config.cores.contains(core)).collect();
-    Ok(if without_reactor.is_empty() { allowed } else { without_reactor })
+    Ok(())
 }
 
 /// A number from the system's secure source, which cannot fail once the system has booted.

@@ -16,3 +16,8 @@ pub fn decode(path: &Path, bytes: Vec<u8>) -> Result<String, Error> {
     let text = text.ok_or_else(|| Error::in_file(path, "this is not UTF-8 text; save it as UTF-8"))?;
     Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
 }
+
+/// Whether a value still has the quotes that a shell would have taken off.
+pub fn is_in_quotes(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'"', .., b'"'] | [b'\'', .., b'\''])
+}

@@ -81,8 +81,10 @@ def test_mistake_is_one_line_and_creates_nothing(tmp_path, config, expected):
     assert not (tmp_path / "data").exists()
 
 
-def test_mistake_beside_a_password_does_not_show_it(tmp_path):
-    assert "sesame" not in refused_start(tmp_path, "[default_user]\npassword = sesame")
+@pytest.mark.parametrize("password", ["sesame", "12345678", "1.2345678"])
+def test_mistake_beside_a_password_does_not_show_it(tmp_path, password):
+    line = refused_start(tmp_path, f"[default_user]\npassword = {password}")
+    assert "line 2: " in line and password not in line
 
 
 @pytest.mark.parametrize("line", ["cluster_secret = 12345678", "cluster_secret = x12345678", "[peers]\nb = '12345678'"])

@@ -1,6 +1,8 @@
 """What the log says of connections and channel errors, by default and under churn."""
 
 import json
+import os
+from pathlib import Path
 
 import pika
 import pytest
@@ -60,3 +62,13 @@ def test_churn_is_counted_and_hides_no_error(start_site):
         left_out += line["count"] if has(line, kind="connections") else 0
         is_refusal_logged |= line["message"] == "login refused"
     assert written + left_out == 1 + 2 * count and left_out > 0
+
+
+def test_the_log_s_thread_keeps_off_the_reactor_s_core(start, monkeypatch):
+    cores = os.sched_getaffinity(0)
+    monkeypatch.setenv("LEVERET_CORES", str(min(cores)))
+    broker = start()
+    broker.logged("broker started")
+    threads = Path(f"/proc/{broker.process.pid}/task").iterdir()
+    [log] = [int(thread.name) for thread in threads if (thread / "comm").read_text() == "log\n"]
+    assert os.sched_getaffinity(log) == (cores - {min(cores)} or cores)

@@ -10,7 +10,7 @@ import pika
 import pytest
 
 from running import PATIENCE, broker_flags, leveret, refusal, refused_start
-from test_config import ALICE, PROJECT, can_log_in, definitions
+from test_config import ALICE, NODE_A, PROJECT, can_log_in, definitions
 
 DURABLE = {"durable": True}
 
@@ -42,6 +42,10 @@ def test_every_key_is_read_from_its_variable(tmp_path, key):
         ({"LEVERET_LOG_LEVEL": '"debug"'}, "LEVERET_LOG_LEVEL: unknown variant"),
         ({"LEVERET_MEMORY_LIMIT": "200%"}, "LEVERET_MEMORY_LIMIT: a share must be"),
         ({"LEVERET_LOOPBACK_USERS": "[guest]"}, "LEVERET_LOOPBACK_USERS: expected names with commas"),
+        ({"LEVERET_LOOPBACK_USERS": "guest;admin"}, "LEVERET_LOOPBACK_USERS: expected names with commas"),
+        ({"LEVERET_LOOPBACK_USERS": "guest\nadmin"}, "LEVERET_LOOPBACK_USERS: expected names with commas"),
+        ({"LEVERET_DATA_DIR": '"/var/lib/leveret"'}, "LEVERET_DATA_DIR: the quotes around"),
+        ({"LEVERET_DEFAULT_VHOST": "'shop'"}, "LEVERET_DEFAULT_VHOST: the quotes around"),
         ({"LEVERET_TLS_KEY": "k"}, "LEVERET_TLS_KEY also needs LEVERET_TLS_CERTIFICATE"),
         ({"LEVERET_DEFAULT_PASS_FILE": "/absent"}, "LEVERET_DEFAULT_PASS_FILE: /absent: No such file"),
         ({"LEVERET_DEFAULT_PASS_FILE": "/dev/null"}, "it is empty"),
@@ -81,6 +85,26 @@ def test_the_broker_and_the_commands_read_the_first_user_from_a_file(start, tmp_
     assert can_log_in(broker, "alice", "0123 ")
     assert [user["name"] for user in broker.list("users", env=env)] == ["alice"]
     assert broker.list("users", env={"LEVERET_USER": "alice", "LEVERET_PASSWORD_FILE": str(tmp_path / "password")})
+
+
+def test_variables_from_a_file_of_windows(start, tmp_path):
+    (tmp_path / "password").write_text("sesame\n")
+    env = {"LEVERET_DEFAULT_USER": "alice\r", "LEVERET_DEFAULT_PASS_FILE": f"{tmp_path}/password\r"}
+    broker = start(env=env)
+    assert can_log_in(broker, "alice", "sesame")
+    assert broker.list("users", env={"LEVERET_USER": "alice\r", "LEVERET_PASSWORD": "sesame\r"})
+
+
+@pytest.mark.parametrize("text", ["sesame ", "\nsesame", "sesame\n  \n", "sesame\n# for the shop\n", '"sesame"'])
+def test_stray_characters_in_the_first_password_are_warned_of(tmp_path, text):
+    (tmp_path / "password").write_text(text)
+    result = check(tmp_path, env={"LEVERET_DEFAULT_PASS_FILE": str(tmp_path / "password")})
+    assert result.returncode == 0 and "password has spaces or quotes" in result.stderr and "sesame" not in result.stderr
+
+
+def test_a_secret_s_file_is_read_once_so_it_may_be_a_pipe(tmp_path):
+    env = {"LEVERET_CLUSTER_SECRET_FILE": "/dev/stdin"}
+    assert leveret("--check", *broker_flags(tmp_path, NODE_A), env=env, stdin="sixteen bytes...\n").returncode == 0
 
 
 def test_a_share_is_of_the_memory_that_the_default_is_of(start):

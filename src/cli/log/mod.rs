@@ -18,6 +18,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use self::queue::{Queue, QueueWriter};
 use crate::logging::level::Level;
+use crate::system;
 
 /// In the data directory. It gets the audit lines that a stop could not write to the log.
 const UNWRITTEN_FILE: &str = "unwritten.log";
@@ -99,10 +100,12 @@ impl Drop for FlushGuard {
 }
 
 impl LogSettings {
-    pub fn start(self) -> io::Result<FlushGuard> {
+    /// Its thread keeps to `cores`.
+    pub fn start(self, cores: Vec<usize>) -> io::Result<FlushGuard> {
         let queue = Arc::new(Queue::new());
         let own = queue.clone();
         let thread = thread::Builder::new().name("log".into()).spawn(move || {
+            let _ = system::pin(&cores);
             write_lines(&own);
         })?;
         queue.set_writer(thread.thread().clone());
