@@ -1,5 +1,6 @@
 """Walks every route of the broker's own table, and holds each against rules that are written down here."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import requests
 
 from mgmt import API_ROOT, eventually, path
 
-TABLE = (Path(__file__).parents[2] / "src/management/api/routes.rs").read_text().partition("pub static ROUTES")[2]
+SOURCES = Path(__file__).parents[2] / "src/management"
+TABLE = (SOURCES / "api/routes.rs").read_text().partition("pub static ROUTES")[2]
 ROUTES = re.findall(r'(GET|PUT|POST|DELETE) "([^"]+)" =>', TABLE)
 
 FOR_ADMINISTRATORS = re.compile(
@@ -16,6 +18,14 @@ FOR_ADMINISTRATORS = re.compile(
     r"|GET vhosts/.*permissions|(PUT|POST|DELETE) (vhosts|vhost-limits|user-limits|operator-policies|cluster)"
     r"|(POST|DELETE) (queues/quorum|rebalance)/"
 )
+# The routes outside /api/, and whether each needs the monitoring tag. The others need no login, and name nothing.
+OTHER_ROUTES = {
+    "/health/live": False,
+    "/health/ready": False,
+    "/metrics": False,
+    "/metrics/per-object": True,
+    "/metrics/detailed": True,
+}
 TAGS = {"": set(), "management": set(), "policymaker": {"policies", "links"}, "monitoring": {"node", "links"}}
 
 
@@ -60,6 +70,21 @@ def fill(admin, vhost, make_user):
 
 def test_the_whole_table_was_read():
     assert len(ROUTES) == TABLE.count("=>") > 100
+    routed = {path for file in SOURCES.rglob("*.rs") for path in re.findall(r'\.route\(\s*"([^"]+)"', file.read_text())}
+    assert routed == {"/api/{*route}", *OTHER_ROUTES}
+
+
+def test_every_route_outside_the_api_asks_for_monitoring_or_names_nothing(vhost, make_user):
+    vhost.queue("q")
+    users = {tag: vhost.grant(make_user(tag)) for tag in TAGS}
+    logins = {None: None} | {tag: (user.name, user.password) for tag, user in users.items()}
+    with requests.Session() as client:
+        client.trust_env = False
+        for (route, needs_tag), (tag, login) in itertools.product(OTHER_ROUTES.items(), logins.items()):
+            response = client.get(API_ROOT.removesuffix("/api/") + route + "?family=queue_coarse_metrics", auth=login)
+            is_shown = needs_tag and tag == "monitoring"
+            expected = 401 if needs_tag and not is_shown else 200
+            assert (response.status_code, vhost.name in response.text) == (expected, is_shown), (route, tag)
 
 
 def test_every_route_refuses_a_missing_login(fill):
@@ -95,3 +120,11 @@ def test_monitoring_changes_nothing_and_reads_no_messages_without_a_permission(m
     for method, route in ROUTES:
         if (method != "GET" and not route.endswith("explain")) or route.endswith("peek"):
             assert watcher.api.status(method, fill(route), body(route)) == 401, (method, route)
+
+
+def test_a_member_without_rights_changes_nothing_and_reads_no_messages(vhost, make_user, fill):
+    member = vhost.grant(make_user("management"), "", "", "")
+    for method, route in ROUTES:
+        # A trace checks the rights for each step that it shows.
+        if (method != "GET" and not route.endswith(("explain", "trace/:vhost"))) or route.endswith("peek"):
+            assert member.api.status(method, fill(route), body(route)) == 401, (method, route)

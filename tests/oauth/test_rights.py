@@ -1,10 +1,13 @@
 """What scopes grant, and that a token's holder is never the stored user of the same name."""
 
+import re
 from urllib.parse import quote
 
 import pytest
 
+from audit_trail import ROUTES
 from issuer import AUDIENCE
+from pairs import sites
 from processes import Cluster, eventually
 from tokens import EVERYTHING, refused
 from trusting import SCOPES, bearer
@@ -76,6 +79,56 @@ def test_a_namesake_has_nothing_of_the_stored_user(broker, issuer):
     holder = broker.log_in(token)
     assert broker.http("DELETE", "users/carol").ok
     assert holder.connection.channel(confirm=True).publish("amq.direct", "k")
+
+
+def test_no_route_takes_a_namesake_for_the_stored_administrator(start, own_issuer):
+    broker = start()
+    assert broker.http("PUT", "vhosts/private", {}).ok
+    stored = broker.log_in("guest", "guest", vhost="private")
+    stored.put(stored.queue(name="s", durable=True), "kept")
+    [channel] = broker.http("GET", "channels").json()
+    parts = {"vhost": "private", "user": "guest", "channel": channel["name"]}
+    parts["connection"] = channel["connection_details"]["name"]
+    before = broker.http("GET", "definitions").json()
+    untagged = own_issuer.token(*EVERYTHING, sub="guest")
+    stranger = own_issuer.token("tag:policymaker", "configure:%2F/*", "write:%2F/*", "read:%2F/*", sub="guest")
+    for method, route in ROUTES:
+        path = re.sub(r":(\w+)", lambda part: quote(parts.get(part[1], "s")), route)
+        assert broker.http(method, path, {}, untagged).status_code == 401, (method, route)
+        response = broker.http(method, path, {}, stranger)
+        may_be_its_own = route == "connections/username/:user"
+        if re.search(r":(vhost|connection|channel|user)\b", route) or method != "GET":
+            assert response.status_code == 401 or may_be_its_own, (method, route)
+        assert not response.ok or "private" not in response.text, (method, route)
+    assert broker.http("GET", "definitions").json() == before
+    assert stored.take("s").text == "kept"
+
+
+def test_the_log_tells_a_namesake_from_the_stored_user(start, own_issuer):
+    broker, token = start(), own_issuer.token(*SCOPES, sub="guest")
+    for password, who in ("guest", 'user="guest" '), (token, 'user="guest" by_token=true '):
+        ch = broker.log_in(password, "guest")
+        assert who + "from=" in broker.logged("connection opened")
+        ch.call("queue.purge", queue=ch.queue(name="q", durable=True))
+        assert who + 'via="amqp"' in broker.logged("queue.purged")
+        assert broker.http("DELETE", "queues/%2F/q", auth=("guest", password)).ok
+        assert who + 'via="http"' in broker.logged("queue.deleted")
+
+
+@pytest.mark.parametrize("name", ["guest", "nobody"])
+def test_migrating_with_a_token_grants_nothing_to_the_name_beside_it(start, own_issuer, tmp_path, name):
+    new, uri = start(), "amqp:///shop"
+    shovel = {"src-uri": uri, "src-queue": "in", "dest-uri": uri, "dest-queue": "out"}
+    with sites(tmp_path) as start_site:
+        old = start_site("old")
+        old.vhost("shop")
+        old.api("PUT", "parameters/shovel/shop/s", {"value": shovel})
+        old.api("DELETE", "permissions/shop/guest")
+        env = {"LEVERET_USER": name, "LEVERET_PASSWORD": own_issuer.token("tag:administrator")}
+        result = new.attempt("migrate", "--from", f"http://guest:guest@{old.http_address}", env=env)
+    assert result.returncode == 0, result.stderr
+    assert new.http("GET", "vhosts/shop/permissions").json() == []
+    eventually(lambda: [it["state"] for it in new.http("GET", "shovels").json()], ["running"])
 
 
 def test_the_impersonator_tag(broker, issuer):

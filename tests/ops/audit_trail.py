@@ -7,7 +7,8 @@ JSON_LOG = "log.format = 'json'\n"
 TABLE = (
     (Path(__file__).resolve().parents[2] / "src/management/api/routes.rs").read_text().partition("pub static ROUTES")[2]
 )
-CHANGING_ROUTES = {" ".join(route) for route in re.findall(r'(PUT|POST|DELETE|PATCH) "([^"]+)" =>', TABLE)}
+ROUTES = re.findall(r'([A-Z]+) "([^"]+)" =>', TABLE)
+CHANGING_ROUTES = {f"{method} {route}" for method, route in ROUTES if method != "GET"}
 
 # These change something only in a cluster, so tests/cluster/test_audit.py walks them.
 ROUTES_OF_CLUSTERS = {

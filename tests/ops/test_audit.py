@@ -260,6 +260,7 @@ def test_a_name_forges_neither_a_line_nor_a_field(start, form):
             "from",
             "vhost",
             "protected",
+            "firehose",
         ]
 
 
