@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::frame::{self, LinkKind, Violation};
 use super::status::{ClusterStatus, Identity, PeerState, Standing, View};
 use crate::amqp::{Put, Reader};
+use crate::catalog::is_node_name;
 use crate::ids::{ClusterId, MemberId, NodeNumber, ProcessId};
 
 /// In the order of their numbers on the wire, like the next two.
@@ -71,9 +72,7 @@ fn read_text<'a>(reader: &mut Reader<'a>) -> Result<&'a str, Violation> {
 
 fn read_name(reader: &mut Reader<'_>) -> Result<Arc<str>, Violation> {
     let name = read_text(reader)?;
-    let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-');
-    let is_valid = (1..=63).contains(&name.len()) && name.bytes().all(is_allowed);
-    if is_valid { Ok(name.into()) } else { Err("a Hello has an invalid name".into()) }
+    if is_node_name(name) { Ok(name.into()) } else { Err("a Hello has an invalid name".into()) }
 }
 
 impl Hello {

@@ -144,7 +144,7 @@ impl GroupFrame {
             Ok(Ask { incarnation: reader.u64()?, time: Time(reader.u64()?) })
         };
         let frame = match frame_type {
-            RaftMessage::FRAME => return Ok(Self::Raft(RaftMessage::decode(fields).map_err(|it| it.to_string())?)),
+            RaftMessage::FRAME => return Ok(Self::Raft(RaftMessage::decode(fields)?)),
             SNAPSHOT_PART => return Ok(Self::SnapshotPart(Bytes::copy_from_slice(fields))),
             SUBMIT => {
                 let (term, job, is_last @ (0 | 1)) = (reader.u64()?, reader.u64()?, reader.u8()?) else {

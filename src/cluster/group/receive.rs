@@ -152,7 +152,7 @@ impl<W> CatalogGroup<W> {
         match self.raft.step(message) {
             Ok(()) => {}
             Err(StepError::Forgotten) => self.give_up_identity(IdentityChange::Forgot, links),
-            Err(StepError::Violation(violation)) => return Err(violation.to_string().into()),
+            Err(StepError::Violation(violation)) => return Err(violation),
         }
         Ok(())
     }

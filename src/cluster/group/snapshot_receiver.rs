@@ -89,7 +89,7 @@ impl<W> CatalogGroup<W> {
         // Only a blank node has no number.
         let (number, has_lost_data) = (own.number, self.identity.number.is_none() && own.incarnation > 0);
         let members = raft::Members { voters: members.voters(), learners: members.learners() };
-        let (step, state) = if self.raft.restore(leader, term, at, members).map_err(|it| it.to_string())? {
+        let (step, state) = if self.raft.restore(leader, term, at, members)? {
             if self.identity.standing == Standing::Joining {
                 if has_lost_data {
                     tracing::warn!("this node has lost its data directory, so its durable queues come back empty");

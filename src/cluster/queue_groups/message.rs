@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::roster::Roster;
 use crate::amqp::{Put, Reader};
 use crate::cluster::Violation;
-use crate::cluster::raft::{COUNTER_MAX, MessageKind, RaftMessage};
+use crate::cluster::raft::{COUNTER_MAX, MessageKind, RaftMessage, read_flag, read_member};
 use crate::ids::{MemberId, NodeNumber, QueueId};
 use crate::store::Position;
 use crate::store::groups::ClockOffset;
@@ -256,24 +256,12 @@ fn read_snapshot_part(reader: &mut Reader<'_>) -> Result<SnapshotPart, Violation
     Ok(part)
 }
 
-fn read_member(reader: &mut Reader<'_>) -> Result<MemberId, Violation> {
-    NonZeroU64::new(reader.u64()?).map(MemberId).ok_or("a member id is zero".into())
-}
-
 fn read_counter(reader: &mut Reader<'_>) -> Result<u64, Violation> {
     Some(reader.u64()?).filter(|counter| *counter <= COUNTER_MAX).ok_or("a term or an index is out of range".into())
 }
 
 fn read_position(reader: &mut Reader<'_>) -> Result<Position, Violation> {
     Ok(Position { index: read_counter(reader)?, term: read_counter(reader)? })
-}
-
-fn read_flag(reader: &mut Reader<'_>) -> Result<bool, Violation> {
-    match reader.u8()? {
-        0 => Ok(false),
-        1 => Ok(true),
-        _ => Err("a group's message has an unknown flag".into()),
-    }
 }
 
 /// Whatever decodes is encoded as the same bytes.

@@ -4,10 +4,11 @@
 
 use std::collections::VecDeque;
 
-use raft::eraftpb::{ConfState, Entry, EntryType, Snapshot};
+use raft::eraftpb::{Entry, Snapshot};
 use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 
 use super::Members;
+use super::convert::{to_crate_entry, to_crate_snapshot};
 use super::message::ENTRY_HEADER_BYTES;
 use crate::store::{LogEntry, Position};
 
@@ -131,36 +132,4 @@ impl Storage for Log {
             _ => Ok(to_crate_snapshot(self.start, &Members::default())),
         }
     }
-}
-
-/// The crate parses the data of a change of members as protobuf. So that stays empty, and our bytes go in the context.
-pub(super) fn to_crate_entry(index: u64, entry: LogEntry) -> Entry {
-    let plain = Entry { index, term: entry.term, ..Entry::default() };
-    if entry.changes_members {
-        Entry { entry_type: EntryType::EntryConfChange, context: entry.data, ..plain }
-    } else {
-        Entry { data: entry.data, ..plain }
-    }
-}
-
-pub(super) fn from_crate_entry(entry: &Entry) -> LogEntry {
-    let changes_members = entry.entry_type != EntryType::EntryNormal;
-    let data = if changes_members { &entry.context } else { &entry.data };
-    LogEntry { term: entry.term, changes_members, data: data.clone() }
-}
-
-pub(super) fn to_crate_members(members: &Members) -> ConfState {
-    ConfState {
-        voters: members.voters.iter().map(|id| id.0.get()).collect(),
-        learners: members.learners.iter().map(|id| id.0.get()).collect(),
-        ..ConfState::default()
-    }
-}
-
-pub(super) fn to_crate_snapshot(at: Position, members: &Members) -> Snapshot {
-    let mut snapshot = Snapshot::default();
-    let metadata = snapshot.mut_metadata();
-    (metadata.index, metadata.term) = (at.index, at.term);
-    metadata.set_conf_state(to_crate_members(members));
-    snapshot
 }

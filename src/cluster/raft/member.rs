@@ -5,13 +5,16 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::num::NonZeroU64;
 
 use bytes::Bytes;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2, Entry, HardState, Message, MessageType};
 use raft::{Config, INVALID_ID, ProgressState, Raft, RaftState, ReadOnlyOption, StateRole};
 
-use super::log::{Log, from_crate_entry, to_crate_entry, to_crate_members, to_crate_snapshot};
+use super::convert::{
+    from_crate_entry, from_crate_message, member_id, to_crate_entry, to_crate_members, to_crate_message,
+    to_crate_snapshot,
+};
+use super::log::Log;
 use super::message::COUNTER_MAX;
 use super::{Members, MessageKind, NotProposed, RaftMessage, Read, Role, StepError, Stored, Violation, Write, require};
 use crate::ids::MemberId;
@@ -20,6 +23,7 @@ use crate::store::{LogEntry, Position, Vote};
 const ELECTION_TICKS: std::ops::Range<usize> = 5..9;
 const APPEND_BYTES_MAX: u64 = 256 << 10;
 const APPENDS_IN_FLIGHT: usize = 16;
+const TWO_LEADERS: &str = "another member claims to lead this leader's term";
 
 pub struct Member {
     raft: Raft<Log>,
@@ -650,12 +654,6 @@ impl Member {
     }
 }
 
-const TWO_LEADERS: &str = "another member claims to lead this leader's term";
-
-fn member_id(id: u64) -> Option<MemberId> {
-    NonZeroU64::new(id).map(MemberId)
-}
-
 fn check_stored(stored: &Stored) -> Result<(), Violation> {
     let Stored { vote, log_start, entries, applied, members } = stored;
     require(log_start.index <= COUNTER_MAX && vote.term <= COUNTER_MAX, "a stored term or index is out of range")?;
@@ -668,56 +666,4 @@ fn check_stored(stored: &Stored) -> Result<(), Violation> {
     let terms = [log_start.term].into_iter().chain(entries.iter().map(|entry| entry.term)).chain([vote.term]);
     let have_terms = (log_start.index == 0) == (log_start.term == 0) && entries.iter().all(|entry| entry.term > 0);
     require(have_terms && terms.is_sorted(), "the terms of the stored log fall, or pass that of the vote")
-}
-
-fn to_crate_kind(kind: MessageKind) -> MessageType {
-    match kind {
-        MessageKind::Append => MessageType::MsgAppend,
-        MessageKind::AppendResponse => MessageType::MsgAppendResponse,
-        MessageKind::Heartbeat => MessageType::MsgHeartbeat,
-        MessageKind::HeartbeatResponse => MessageType::MsgHeartbeatResponse,
-        MessageKind::PreVote => MessageType::MsgRequestPreVote,
-        MessageKind::PreVoteResponse => MessageType::MsgRequestPreVoteResponse,
-        MessageKind::Vote => MessageType::MsgRequestVote,
-        MessageKind::VoteResponse => MessageType::MsgRequestVoteResponse,
-        MessageKind::TimeoutNow => MessageType::MsgTimeoutNow,
-    }
-}
-
-fn to_crate_message(message: RaftMessage) -> Message {
-    let entries = (message.index + 1..).zip(message.entries).map(|(index, entry)| to_crate_entry(index, entry));
-    Message {
-        msg_type: to_crate_kind(message.kind),
-        from: message.from.0.get(),
-        to: message.to.0.get(),
-        term: message.term,
-        log_term: message.log_term,
-        index: message.index,
-        commit: message.commit,
-        commit_term: message.commit_term,
-        reject: message.reject,
-        reject_hint: message.reject_hint,
-        context: message.context,
-        entries: entries.collect(),
-        ..Message::default()
-    }
-}
-
-fn from_crate_message(group: u64, message: Message) -> RaftMessage {
-    let kind = MessageKind::ALL.into_iter().find(|&kind| to_crate_kind(kind) == message.msg_type);
-    RaftMessage {
-        group,
-        from: member_id(message.from).expect("the crate names the sender"),
-        to: member_id(message.to).expect("the crate names the receiver"),
-        kind: kind.expect("a follower is given nothing that it would forward"),
-        term: message.term,
-        log_term: message.log_term,
-        index: message.index,
-        commit: message.commit,
-        commit_term: message.commit_term,
-        reject: message.reject,
-        reject_hint: message.reject_hint,
-        entries: message.entries.iter().map(from_crate_entry).collect(),
-        context: message.context,
-    }
 }

@@ -140,7 +140,7 @@ impl RaftMessage {
     }
 }
 
-fn read_member(reader: &mut Reader) -> Result<MemberId, Violation> {
+pub fn read_member(reader: &mut Reader) -> Result<MemberId, Violation> {
     NonZeroU64::new(reader.u64()?).map(MemberId).ok_or("a member id is zero".into())
 }
 
@@ -149,8 +149,8 @@ fn read_kind(reader: &mut Reader) -> Result<MessageKind, Violation> {
     MessageKind::ALL.into_iter().find(|&kind| kind as u8 == code).ok_or("a Raft message has an unknown kind".into())
 }
 
-fn read_flag(reader: &mut Reader) -> Result<bool, Violation> {
+pub fn read_flag(reader: &mut Reader) -> Result<bool, Violation> {
     let flags = reader.u8()?;
-    require(flags <= 1, "a Raft message has an unknown flag")?;
+    require(flags <= 1, "a member's message has an unknown flag")?;
     Ok(flags == 1)
 }

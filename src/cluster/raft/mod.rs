@@ -10,6 +10,8 @@
 #[cfg(any(test, fuzzing))]
 pub mod arbitrary;
 #[cfg(target_os = "linux")]
+mod convert;
+#[cfg(target_os = "linux")]
 mod log;
 #[cfg(target_os = "linux")]
 mod member;
@@ -21,7 +23,7 @@ mod message;
 mod tests;
 
 pub use self::member::Member;
-pub use self::message::{COUNTER_MAX, MessageKind, RaftMessage};
+pub use self::message::{COUNTER_MAX, MessageKind, RaftMessage, read_flag, read_member};
 pub use super::frame::Violation;
 use crate::ids::MemberId;
 use crate::store::{LogEntry, Position, Vote};
