@@ -223,7 +223,7 @@ impl Gateway {
             (Some((_, consumer)), Some(key)) => (consumer.key, consumer.last_delivery) = (Some(key), number),
             (Some((own, Consumer { key: None, .. })), None) => {
                 self.unbind_holder(self.recipient(own), cx);
-                self.remove_consumer(own, None, cx);
+                self.remove_consumer(own, None).free_slots(cx.queues);
             }
             // It was closed while the queue was still making it.
             (None, Some(key)) => self.tell_queue(QueueCommand::Settle(key, Settlement::Close { last_seen: None }), cx),

@@ -16,7 +16,6 @@ use crate::queue::remote::frames::{
     SessionEvent,
 };
 use crate::queue::{EnqueueResult, QueueCommand, Recipient};
-use crate::shard::peers::gateways::closes::ClosedConsumer;
 use crate::shard::queues::Queues;
 
 /// An emptied list gives back its room beyond this.
@@ -206,10 +205,11 @@ impl Gateway {
         for own in Vec::from_iter(self.by_number.values().copied().filter(|own| !busy.contains(own))) {
             cx.shard.budget.spend(2);
             let holder = self.recipient(own);
-            if let Some(ClosedConsumer { key, slots_of, .. }) = self.remove_consumer(own, None, cx) {
+            let closed = self.remove_consumer(own, None);
+            if let Some(key) = closed.key {
                 cx.queues.detach(self.queue_key(), key, cx.shard);
-                slots_of.into_iter().for_each(|channel| cx.queues.set_global_prefetch(channel, None));
             }
+            closed.free_slots(cx.queues);
             self.unbind_holder(holder, cx);
         }
     }
