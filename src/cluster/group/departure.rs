@@ -6,6 +6,7 @@ use super::frames::GroupFrame;
 use super::peers::Peer;
 use super::{CatalogGroup, Notice};
 use crate::catalog::DefinitionCommand;
+use crate::cluster::handshake::VERSION;
 use crate::cluster::{LinkKind, Links, PeerState, Standing};
 use crate::store::IdentityChange;
 use crate::time::Time;
@@ -115,6 +116,18 @@ impl<W> CatalogGroup<W> {
         }
     }
 
+    /// The leader would refuse to register this node, but the node would still vote. It could even lead, and then plan
+    /// changes of rows that it does not understand.
+    pub(super) fn exit_if_too_old(&mut self, links: &mut Links) {
+        if let Some(needed) = self.members.cluster.as_ref().map(|it| it.version).filter(|needed| *needed > VERSION) {
+            let reason = format!(
+                "the cluster has been upgraded to version {needed} of the peer protocol, and this release has only \
+                 version {VERSION}; start the newer release on this node"
+            );
+            self.exit(reason, links);
+        }
+    }
+
     fn halt(&mut self, phase: Phase, links: &mut Links) {
         self.drop_lease();
         self.raft.step_down();
@@ -152,5 +165,38 @@ impl<W> CatalogGroup<W> {
                 "its data directory is an old copy, or was replaced meanwhile, so it must join as a new member".into(),
             ),
         });
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::catalog::{Replica, founding_rows, load_in_cluster};
+    use crate::cluster::group::Setup;
+    use crate::cluster::hello::samples;
+    use crate::store::{Position, StoredState, Vote};
+
+    /// Why the only node of a cluster of that version exits as it starts, if it does.
+    fn exit_reason(version: u16) -> Option<String> {
+        let status = samples::status("a", 1);
+        let (name, member) = (status.name.clone(), status.view().identity.member.unwrap());
+        let rows = founding_rows(&[(name.clone(), status.address.clone())], &name, member, false, version);
+        let replica = Replica::new(&load_in_cluster(&rows, 2, &name).unwrap(), name, 2, 0, false);
+        let (first, vote) = (Position { index: 1, term: 1 }, Vote { term: 1, voted_for: None, commit: 1 });
+        let stored = StoredState { vote, log_start: first, applied: first, ..StoredState::default() };
+        let (sender, notices) = mpsc::channel();
+        let notify = Box::new(move |notice| sender.send(notice).unwrap());
+        let (peers, queues_to_keep) = Default::default();
+        let setup = Setup { status, peers, stored, replica, queues_to_keep, seed: 0, definitions_limit: 0, notify };
+        CatalogGroup::<()>::new(setup, Time(0)).poll(Time(0), &mut Links::default());
+        notices.try_iter().find_map(|notice| if let Notice::Fatal(reason) = notice { Some(reason) } else { None })
+    }
+
+    #[test]
+    fn a_node_that_is_older_than_its_cluster_exits_and_says_why() {
+        assert_eq!(exit_reason(VERSION), None);
+        assert!(exit_reason(VERSION + 1).unwrap().contains("start the newer release"));
     }
 }

@@ -307,6 +307,7 @@ impl<W> CatalogGroup<W> {
             self.replace_lost_leader(now);
             self.follow_role();
             self.apply_committed(links);
+            self.exit_if_too_old(links);
         }
         if self.is_taking_part() {
             self.ask_for_lease(is_beat, links);
