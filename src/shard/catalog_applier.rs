@@ -5,11 +5,11 @@
 
 use std::collections::VecDeque;
 
+use super::audit;
 use super::connections::{ConnectionCursor, Connections};
 use super::queues::Queues;
-use super::{audit, replication_hooks};
 use crate::catalog::{Change, Changes, Definition};
-use crate::context::{Command, ShardContext};
+use crate::context::{Command, SessionsCommand, ShardContext};
 use crate::logging::Actor;
 use crate::protocol::amqp091::Connection;
 
@@ -175,7 +175,7 @@ pub fn apply(change: &Change, author: Option<&Actor>, queues: &mut Queues, shard
             queues.delete(key, shard);
             shard.meters.churn.queues_deleted += churn;
             if is_replicated {
-                replication_hooks::on_deleted(key, queue.id(), queues, shard);
+                shard.cluster_mut().groups.on_queue_deleted(queue.id());
             }
             return;
         }
@@ -188,7 +188,7 @@ pub fn apply(change: &Change, author: Option<&Actor>, queues: &mut Queues, shard
                 queue.set_consumer_count(previous.consumer_count());
             }
             if previous.replication().is_none() {
-                replication_hooks::on_replication_began(key, queues, shard);
+                shard.outboxes.local().push(SessionsCommand::BeginReplication(key).into());
             }
         }
         // It has moved to another node, without its messages.
@@ -198,6 +198,7 @@ pub fn apply(change: &Change, author: Option<&Actor>, queues: &mut Queues, shard
         }
     }
     if is_replicated {
-        replication_hooks::on_row_changed(key, queues, shard);
+        queues.refresh_definition(key, shard);
+        shard.cluster_mut().groups.on_row_changed(key);
     }
 }

@@ -1,7 +1,8 @@
 //! Runs this reactor's [`QueueGroups`], and joins them to the catalog, the links, the group store and the leaders' queues.
 
 use super::group_links::look_at_store;
-use super::{Shard, dispatch, leading};
+use super::peers::sessions;
+use super::{Shard, dispatch};
 use crate::cluster::queue_groups::{Output, QueueGroups};
 use crate::context::tracer::{Action, Awaited};
 use crate::context::{ClusterContext, ShardContext};
@@ -62,7 +63,7 @@ impl Shard {
             let answer = self.queues.take_local_stream_answer(answer, &mut self.context);
             let Some(answer) = answer.filter(|_| self.context.cluster.is_some()) else { continue };
             if matches!(answer, Answer::CaughtUp) {
-                leading::on_caught_up(self);
+                self.queues.on_group_store_caught_up(&mut self.context);
             }
             groups(self).on_store_answer(answer);
         }
@@ -132,19 +133,22 @@ fn pass_outputs_on(shard: &mut Shard) {
             }
             // It has been deleted since the image came.
             Output::StartLeading(key, _) if shard.context.catalog.queues.get(key).is_none() => {}
-            Output::StartLeading(key, image) => leading::start_leading(shard, key, *image),
-            Output::Freeze(key) => leading::freeze(shard, key),
-            Output::StopLeading(key) => leading::stop_leading(shard, key),
+            Output::StartLeading(key, image) => shard.queues.start_leading(key, *image, &mut shard.context),
+            Output::Freeze(key) => shard.queues.freeze(key, &mut shard.context),
+            Output::StopLeading(key) => shard.queues.stop_leading(key, &mut shard.context),
             Output::TakeBatch(key, queue) => {
-                let batch = leading::take_batch(shard, key);
+                let batch = shard.queues.take_decisions(key);
                 if shard.context.tracer.is_on() {
                     let write = groups(shard).next_write();
                     shard.context.tracer.on_proposed(queue, write);
                 }
                 groups(shard).propose(queue, batch);
             }
-            Output::Committed(key, number) => leading::on_committed(shard, key, number),
-            Output::LeaderChanged(key) => leading::on_leader_changed(shard, key),
+            Output::Committed(key, number) => {
+                shard.queues.on_committed(key, number, &mut shard.context);
+                sessions::on_committed(shard, key, number);
+            }
+            Output::LeaderChanged(key) => sessions::on_leader_changed(shard, key),
             Output::MajorityLost(key, end) => {
                 let Some(record) = shard.context.catalog.queues.get(key) else { continue };
                 let here = end.map_or("no copy".into(), |it| format!("term {}, index {}", it.term, it.index));
@@ -160,7 +164,7 @@ fn pass_outputs_on(shard: &mut Shard) {
             }
             Output::Answer(queue, answer) => {
                 if let Some((key, _)) = shard.context.catalog.queue_with_id(queue) {
-                    leading::on_group_answer(shard, key, answer);
+                    shard.queues.on_group_store_answer(key, answer, &mut shard.context);
                 }
             }
         }

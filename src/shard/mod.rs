@@ -16,12 +16,10 @@ mod groups;
 #[cfg(test)]
 pub mod inspect;
 mod journal;
-mod leading;
 mod links;
 mod migration;
 mod peers;
 mod queues;
-mod replication_hooks;
 pub mod report;
 #[cfg(test)]
 mod run_tests;
