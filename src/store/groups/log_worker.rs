@@ -166,7 +166,9 @@ impl Worker for LogWorker {
                 held.into_iter().for_each(|(reactor, request)| self.take(reactor, queue, request));
             }
         }
-        while (self.pending_bytes as u64) < self.shared.layout.sizes.file_bytes
+        // While blocks fail, a deletion must be found however much waits before it.
+        let takes_all = self.is_failing && self.link.are_blocks_failing.load(Relaxed);
+        while (takes_all || (self.pending_bytes as u64) < self.shared.layout.sizes.file_bytes)
             && let Ok(Submission { reactor, requests }) = self.inbox.try_recv()
         {
             has_worked = true;

@@ -216,6 +216,8 @@ fn while_no_block_can_be_read_the_store_fails_rather_than_fill_memory() {
             rig.node.answers.iter().any(|answer| matches!(answer, Answer::Failing))
         });
         assert!(written.is_some_and(|written| written as u64 <= 5 * FILE_BYTES / 100), "{written:?}");
+        // More is on its way than one sync takes.
+        (0..FILE_BYTES / 100).for_each(|_| rig.submit(A, |model, out| model.append(100, |_| {}, out)));
 
         if is_deleted {
             rig.node.ask(A, Request::Forget)
