@@ -88,7 +88,8 @@ pub fn peer(bytes: &[u8]) {
 }
 
 fn control_or_catalog_frame(bytes: &[u8]) {
-    match bytes {
+    // The text of a much longer Verdict would be cut when it is written again.
+    match &bytes[..bytes.len().min(4096)] {
         [frame_type @ (21 | 22), fields @ ..] => shard::fuzz_count_frame(*frame_type, fields),
         [frame_type, fields @ ..] => cluster::group::fuzz_frame(*frame_type, fields),
         [] => {}

@@ -92,10 +92,9 @@ fn read(
     'all: for step in in_steps(range) {
         for stored in entries(&group.state, step, files)? {
             let offset = stored.entry.seq;
-            match stored.encoded(files) {
-                Ok(encoded) => {
-                    read_bytes += encoded.len();
-                    let (envelope, body) = split_message(encoded)?;
+            match stored.encoded(files).and_then(|encoded| Ok((encoded.len(), split_message(encoded)?))) {
+                Ok((len, (envelope, body))) => {
+                    read_bytes += len;
                     if filter.is_none_or(|filter| filter.takes(envelope)) {
                         let message = Message::new(rewriter.with_offset(envelope, offset), body);
                         taken_bytes += message.memory_bytes();

@@ -26,6 +26,9 @@ const QUEUE: QueueId = QueueId(0);
 const STREAM: QueueId = QueueId(1);
 /// How many pages, or parts of a snapshot, are asked for. Edited sums can promise any number.
 const REQUESTS_MAX: usize = 16;
+/// The modes of [`recover_and_read`] other than sealed edits.
+const BATCH: u8 = 6;
+const UNSEALED: u8 = 7;
 
 static SAMPLE: LazyLock<Files> = LazyLock::new(sample);
 
@@ -97,19 +100,25 @@ fn sample() -> Files {
     Files(names.into_iter().filter(|name| !matches!(name, Name::NewLog { .. })).map(read).collect())
 }
 
-/// The first byte says whether the files get the right checksums, and whether the members keep what they can read, as
-/// only voters do. The others are [edits](Files::edit). Returns how many messages could be read.
+/// The first byte says what the others are: [edits](Files::edit), after which the files mostly get the right checksums, or
+/// a leader's batch of decisions. It also says whether the members keep what they can read, as only voters do.
+/// Returns how many messages could be read.
 pub fn recover_and_read(bytes: &[u8]) -> usize {
-    let (mode, edits) = bytes.split_first().unwrap_or((&0, &[]));
-    let mut files = SAMPLE.clone();
-    files.edit(edits);
-    if mode % 8 != 7 {
-        files.seal();
+    let (mode, rest) = bytes.split_first().unwrap_or((&0, &[]));
+    let (mut files, keeps_readable) = (SAMPLE.clone(), mode & 8 != 0);
+    match mode % 8 {
+        BATCH => return use_store(&files, keeps_readable, Some(rest)),
+        UNSEALED => files.edit(rest),
+        _ => {
+            files.edit(rest);
+            files.seal();
+        }
     }
-    use_store(&files, mode & 8 != 0)
+    use_store(&files, keeps_readable, None)
 }
 
-fn use_store(files: &Files, keeps_readable: bool) -> usize {
+/// Each member first commits the `decisions`.
+fn use_store(files: &Files, keeps_readable: bool, decisions: Option<&[u8]>) -> usize {
     let layout = small_layout();
     files.write(&layout).expect("the disk has no faults");
     find_damage(&layout).expect("the disk has no faults");
@@ -119,9 +128,13 @@ fn use_store(files: &Files, keeps_readable: bool) -> usize {
         if keeps_readable {
             node.ask(member.queue, Request::KeepReadable);
         }
+        let mut batch = Encoder::default();
+        if let Some(decisions) = decisions {
+            batch.push_encoded(decisions);
+            node.commit(None, &mut member, &mut batch);
+        }
         messages += read_as_leader(&mut node, member.queue);
         copy_by_snapshot(&mut node, member.queue);
-        let mut batch = Encoder::default();
         batch.push(&give_back(65));
         batch.push(&if member.queue == STREAM {
             Decision::Trim(3)
@@ -218,7 +231,24 @@ mod tests {
         assert_eq!(recover_and_read(&[]), MESSAGES);
         let (name, bytes) = SAMPLE.0.iter().find(|(name, _)| matches!(name, Name::Blocks(_))).unwrap();
         let files = edited(*name, memchr::memmem::find(bytes, b"body").unwrap(), b"B");
-        assert_eq!((use_store(&files, true), use_store(&sealed(files), true)), (MESSAGES - 1, MESSAGES));
+        assert_eq!((use_store(&files, true, None), use_store(&sealed(files), true, None)), (MESSAGES - 1, MESSAGES));
+    }
+
+    #[test]
+    fn a_batch_reaches_the_blocks_of_both_members() {
+        let mut bytes = vec![BATCH];
+        Decision::Remove { first_seq: 2, count: 3 }.write(&mut bytes);
+        assert_eq!(recover_and_read(&bytes), MESSAGES - 2 * 3);
+    }
+
+    #[test]
+    fn a_malformed_message_is_passed_over_by_queue_and_stream_alike() {
+        let (name, bytes) = SAMPLE.0.iter().find(|(name, _)| matches!(name, Name::Blocks(_))).unwrap();
+        // The file's first message is the queue's, and its last the stream's.
+        let bodies: Vec<_> = memchr::memmem::find_iter(bytes, b"\0\0\0\x04body").collect();
+        for at in [bodies[0], bodies[bodies.len() - 1]] {
+            assert_eq!(use_store(&sealed(edited(*name, at, &[0xff])), true, None), MESSAGES - 1);
+        }
     }
 
     #[test]
@@ -227,7 +257,7 @@ mod tests {
         // The sequence number, the flags, the slice, and the body's file, offset and length. The chunk has 56 entries left.
         for (field, lost) in [(0, 56), (41, 56), (42, 56), (44, 56), (48, 1), (56, 1)] {
             let files = sealed(edited(Name::Blocks(file), offset as usize + RECORD_BYTES + field, &[0xff]));
-            assert_eq!(use_store(&files, true), MESSAGES - lost, "field {field}");
+            assert_eq!(use_store(&files, true, None), MESSAGES - lost, "field {field}");
         }
     }
 
@@ -235,7 +265,7 @@ mod tests {
     fn no_field_of_the_last_checkpoint_at_its_highest_or_lowest_causes_a_panic() {
         let len = SAMPLE.clone().get_mut(Name::Checkpoint).unwrap().len();
         for (at, value) in (len - 200..=len - 8).step_by(8).flat_map(|at| [(at, 0), (at, 0xff)]) {
-            assert!(use_store(&sealed(edited(Name::Checkpoint, at, &[value; 8])), value == 0) <= 2 * MESSAGES);
+            assert!(use_store(&sealed(edited(Name::Checkpoint, at, &[value; 8])), value == 0, None) <= 2 * MESSAGES);
         }
     }
 }
