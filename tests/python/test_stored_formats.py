@@ -19,13 +19,17 @@ def broker(start_broker, tmp_path):
     return start_broker(data_dir=shutil.copytree(DATA / "broker-format-1", tmp_path / "data"))
 
 
-def test_definitions_of_format_1_are_all_there(broker):
+def check_definitions(broker, export, users):
     exported = broker.get("/api/definitions")
-    for kind, entries in json.loads((DATA / "broker-format-1.json").read_text("utf-8")).items():
+    for kind, entries in json.loads((DATA / export).read_text("utf-8")).items():
         for entry in entries:
             assert any(entry.items() <= found.items() for found in exported[kind]), entry
-    for user in ("clerk", "robot"):
+    for user in users:
         assert requests.get(f"{broker.http_url}/api/whoami", auth=(user, "sesame"), timeout=60).ok
+
+
+def test_definitions_of_format_1_are_all_there(broker):
+    check_definitions(broker, "broker-format-1.json", ["clerk", "robot"])
 
 
 def test_messages_of_format_1_are_all_there(broker, ch):
@@ -37,6 +41,28 @@ def test_messages_of_format_1_are_all_there(broker, ch):
     assert ch.take("counted").headers == {"x-delivery-count": 1}
     assert ch.take("late").text == "delayed"
     assert deaths(ch.take("dead")) == [("brief", "expired", 1)]
+    assert not (broker.data_dir / "damaged").exists()
+
+
+def test_all_that_0_2_0_stores_in_format_2_is_there(start_broker, tmp_path):
+    """Its first run stopped cleanly, and its second was killed. Its clock was 70 years ahead, so no deadline passes."""
+    broker = start_broker(data_dir=shutil.copytree(DATA / "broker-format-2", tmp_path / "data"))
+    check_definitions(broker, "broker-format-2.json", ["clerk", "robot", "veteran"])
+    assert broker.get("/api/vhosts/traced")["tracing"] is True
+    ch = broker.channel(confirm=True)
+    urgent = ch.take("ranked")
+    assert (urgent.text, urgent.headers) == ("high", {"list": [1, "a"], "table": {"k": True}})
+    assert ch.drain("ranked") == ["low"]
+    assert ch.drain("deep") == numbered(300, size=1000)[1:]
+    assert ch.take("counted").headers == {"x-delivery-count": 1}
+    assert deaths(ch.take("dead")) == [("brief", "expired", 1)]
+    for route, body in ("exchanges/%2F/x.delayed", "delayed"), ("queues/%2F/retried", "retried"):
+        assert [item["payload"] for item in broker.get(f"/api/{route}/peek?state=delayed")["items"]] == [body]
+    for message_id in "first run", "second run", "new":
+        ch.put("once", f"{message_id} again", message_id=message_id)
+    assert ch.drain("once") == ["second run", "new again"]
+    ch.put("in", "shovelled")
+    assert ch.take("out").text == "shovelled"
     assert not (broker.data_dir / "damaged").exists()
 
 
