@@ -45,7 +45,7 @@ pub enum ExchangeType {
     ConsistentHash,
     ModulusHash,
     Random,
-    /// RabbitMQ picks among the queues on the publisher's node, which here are all of them.
+    /// Picks among the queues on the publisher's node, and among all if that has none.
     LocalRandom,
     FederationUpstream,
 }
