@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pairs import QUORUM, eventually, fill, numbered, take_all
+from pairs import QUORUM, STREAM, eventually, fill, numbered, take_all
 from running import refusal
 from wire import ChannelClosed, texts
 
@@ -83,6 +83,34 @@ def test_an_exchange_source_keeps_its_messages_while_the_shovel_is_down(here, th
     there.ch.publish("amq.fanout", "", "meanwhile")
     here.start()
     assert here.ch.take("out").text == "meanwhile"
+
+
+def test_a_shovel_copies_a_stream_and_resumes_at_its_stored_offset(here, there):
+    fill(there.ch, "in", numbered(30), STREAM)
+    fill(here.ch, "out", ["own"], STREAM)
+    named = {"x-stream-offset": "first", "x-stream-consumer-name": "copy"}
+    here.shovel(QUEUES | {"src-uri": there.uri, "src-consumer-args": named, "src-prefetch-count": 7})
+    eventually(lambda: [it["next_offset"] for it in there.get("queues/%2F/in/offsets")] == [30])
+    here.stop()
+    there.ch.put("in", "meanwhile")
+    here.start()
+    here.ch.qos(100)
+    here.ch.consume("out", arguments={"x-stream-offset": "first"})
+    copies = here.ch.deliveries(32)
+    assert texts(copies) == ["own", *numbered(30), "meanwhile"]
+    assert [copy.headers["x-stream-offset"] for copy in copies] == list(range(32))
+    assert total(there, "in") == 31
+
+
+def test_a_shovel_leaves_a_message_in_a_delayed_exchange_once(here, there):
+    delayed = there.ch.exchange("x-delayed-message", {"x-delayed-type": "fanout"}, name="x")
+    there.ch.bind(fill(there.ch, "out"), delayed)
+    for delay in (3_600_000, 50, 0):
+        fill(here.ch, "in", [str(delay)], headers={"x-delay": delay})
+    here.shovel({"src-queue": "in", "dest-uri": there.uri, "dest-exchange": "x"})
+    assert sorted(there.ch.take("out").text for _ in range(2)) == ["0", "50"]
+    eventually(lambda: here.shovel_is("running")["forwarded"] == 3 and total(here, "in") == 0)
+    assert (there.get("exchanges/%2F/x/peek")["total"], there.ch.depth("out")) == (1, 0)
 
 
 def test_reasons_name_the_cause_and_no_password_reaches_a_list_an_error_or_the_log(here):
