@@ -1,5 +1,7 @@
 """What scopes grant, and that a token's holder is never the stored user of the same name."""
 
+import shutil
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -113,6 +115,16 @@ def test_only_an_administrators_token_makes_a_link(broker, issuer):
     assert broker.http("PUT", route, shovel).ok
     assert broker.http("GET", route, token=policymaker).status_code == 404
     assert broker.http("DELETE", route).ok
+
+
+def test_an_import_with_a_token_starts_a_paused_link(start, own_issuer, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/broker-inert-links", tmp_path / "data")
+    broker = start()
+    assert [shovel["state"] for shovel in broker.http("GET", "shovels").json()] == ["paused"]
+    file = {"parameters": [broker.http("GET", "parameters/shovel/%2F/s").json()]}
+    report = broker.http("POST", "definitions?report=true", file, own_issuer.token("tag:administrator")).json()
+    assert report["warnings"] == []
+    assert broker.log_in("guest", "guest").take("out").text == "kept"
 
 
 def test_other_nodes_go_by_the_tokens_rights(tmp_path, issuer):

@@ -5,8 +5,8 @@ use bytes::Bytes;
 use memchr::memmem;
 use serde_json::json;
 
-use super::import_effects;
 use super::request::ApiRequest;
+use super::{import_effects, parameters};
 use crate::logging::audit;
 use crate::management::definitions::{self, Import, Plan};
 use crate::management::http::error::{Error, Reply, Result, done, ok};
@@ -37,9 +37,8 @@ fn document(request: &ApiRequest) -> Result<&[u8]> {
 }
 
 fn plan_request(request: &ApiRequest) -> Result<Plan> {
-    // The holder of a token is no stored user, so the links get the broker's own rights.
-    let (target, importer) = (request.optional("vhost"), request.user.token.is_none().then_some(&request.user.name));
-    Import::plan(document(request)?, &request.node.catalog(), target, importer, request.node.definitions_limit)
+    let (target, importer) = (request.optional("vhost"), parameters::link_creator(request)?);
+    Import::plan(document(request)?, &request.node.catalog(), target, Some(&importer), request.node.definitions_limit)
 }
 
 /// It has a route of its own, since a broker that did not know a query parameter for it would import the file.

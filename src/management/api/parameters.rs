@@ -83,9 +83,9 @@ pub async fn set_cluster_name(request: ApiRequest) -> Reply {
     store(&request, "cluster_name".into(), &request.input()?.required_text("name")?.into()).await.and_then(|_| done())
 }
 
-/// A link outlives any token, so it cannot have a token's rights. An administrator's gets the broker's own, like one that
-/// is imported.
-fn link_creator(request: &ApiRequest) -> Result<Name> {
+/// A link outlives any token, so it cannot have a token's rights. An administrator's gets the broker's own, for
+/// which the empty name stands.
+pub fn link_creator(request: &ApiRequest) -> Result<Name> {
     match request.user.token {
         None => Ok(request.user.name.clone()),
         Some(_) if request.is(Role::Administrator) => Ok(Name::default()),

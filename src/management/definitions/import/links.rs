@@ -33,7 +33,7 @@ pub fn enable(import: &mut Import<'_>, parameter: Parameter, vhosts: &[Name]) ->
             _ => {}
         }
     }
-    if let Some(user) = import.importer {
+    if let Some(user) = import.importer.filter(|user| !user.is_empty()) {
         BTreeSet::from_iter(vhosts).into_iter().try_for_each(|vhost| admit(import, user, vhost))?;
     }
     read::enabled_link(parameter, import.importer.cloned().unwrap_or_default(), before)

@@ -127,7 +127,7 @@ pub struct Import<'a> {
     entry_len_max: usize,
     /// The vhost that everything goes into, whatever the entries say.
     target: Option<&'a Name>,
-    /// The user who imports it. The `definitions` file has none.
+    /// The creator of its links, which is the empty name for the holder of a token. The `definitions` file has none.
     importer: Option<&'a Name>,
     /// Leveret exported the file. It is then a backup, from which server-named queues must come back too.
     is_own_export: bool,
