@@ -35,7 +35,7 @@ pub struct ExchangeLink {
     pub exchange: Arc<Exchange>,
     pub upstream_exchange: Name,
     pub cluster_name: String,
-    /// The cluster's name, made unique if it is the default.
+    /// The name that the cluster has been given, or else a random one that lasts as long as the upstream's parameter.
     pub downstream_name: String,
     pub queue: Name,
     /// The last connection was closed for the type of the relay.

@@ -261,8 +261,8 @@ impl<'a> Planner<'a> {
             let (queue, address) = (self.catalog.queue_named(vhost, name)?.definition.clone(), self.vhost.queues[name]);
             Work::Queue(Arc::new(QueueLink { settings, consumer_tag, queue, address, upstream_queue: remote_name }))
         } else {
-            // Two brokers that still have the default name must not share a queue at their upstream.
-            let unique = || format!("{}-{:08x}", self.cluster_name(), grant.id as u32);
+            // The default name will not do: single brokers share it, and a cluster's changes when its oldest node goes.
+            let unique = || format!("leveret-{:08x}", grant.id as u32);
             let downstream_name = self.cluster_name.clone().unwrap_or_else(unique);
             let place = match settings.uris[0].vhost.as_ref().is_none_or(|theirs| theirs == vhost) {
                 true if *name == remote_name => String::new(),

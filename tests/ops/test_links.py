@@ -1,6 +1,7 @@
 """Shovels, federation and events, where Leveret promises more than the conformance suite can ask of RabbitMQ."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -305,6 +306,9 @@ def test_brokers_with_the_default_name_are_told_apart(start_site):
         site.ch.bind(fill(site.ch, "out"), "amq.fanout")
         site.broker.admin("add", "policy", "p", "^amq.fanout$", '{"federation-upstream-set": "all"}')
     eventually(lambda: [it["status"] for site in chain for it in site.get("federation-links")] == ["running"] * 3)
+    # A cluster's default name changes with its nodes, and a queue that had it would be replaced, with its messages.
+    theirs = [queue["name"] for queue in last.get("queues") if queue["name"] != "out"]
+    assert [bool(re.fullmatch(r"federation: amq.fanout -> leveret-[0-9a-f]{8}", name)) for name in theirs] == [True] * 2
     last.ch.publish("amq.fanout", "", "m")
     assert middle.ch.take("out").text == "m"
     assert sorted(len(first.ch.take("out").headers["x-received-from"]) for _ in range(2)) == [1, 2]
