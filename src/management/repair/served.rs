@@ -15,8 +15,9 @@ use crate::message::StreamMessage;
 use crate::queue::{Answer, CannotSpill, Depth, Located, MessageState};
 use crate::shard::{Callback, QueueAccess, QueueInstance};
 
-/// How long a slice waits for the disk, a commit or another repair. A peer waits longer for its answer.
-const WAIT_MAX: Duration = Duration::from_secs(10);
+/// How long a slice waits for the disk, a commit or another repair. A node that has passed the request on waits 10 s for
+/// the answer, and should get the reason before that.
+const WAIT_MAX: Duration = Duration::from_secs(8);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A callback for a reactor, and where its value arrives.
@@ -54,7 +55,7 @@ fn absent(node: &Node, address: QueueAddress) -> Error {
     node.catch_up();
     match node.definition(address) {
         Ok(queue) if queue.replication().is_some() => Error::unavailable(format!("{queue} is changing its leader")),
-        _ => Error::missing("such queue any more"),
+        _ => Error::queue_gone(),
     }
 }
 
