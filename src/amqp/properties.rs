@@ -85,6 +85,22 @@ impl<'a> Properties<'a> {
     pub fn is_persistent(&self) -> bool {
         self.delivery_mode == Some(2)
     }
+
+    /// The properties that are text, under RabbitMQ's names.
+    pub(crate) fn texts_mut(&mut self) -> [(&'static str, &mut Option<&'a [u8]>); 10] {
+        [
+            ("content_type", &mut self.content_type),
+            ("content_encoding", &mut self.content_encoding),
+            ("correlation_id", &mut self.correlation_id),
+            ("reply_to", &mut self.reply_to),
+            ("expiration", &mut self.expiration),
+            ("message_id", &mut self.message_id),
+            ("type", &mut self.kind),
+            ("user_id", &mut self.user_id),
+            ("app_id", &mut self.app_id),
+            ("cluster_id", &mut self.cluster_id),
+        ]
+    }
 }
 
 #[inline(always)]

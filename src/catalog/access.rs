@@ -2,8 +2,8 @@
 //!
 //! These are only the values. `authorizer.rs` says which permission each operation needs.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
 use md5::Md5;
 use sha2::{Digest, Sha256, Sha512};
@@ -128,6 +128,11 @@ pub struct Permission {
 }
 
 impl Permission {
+    pub fn for_everything(vhost: Name, user: Name) -> Self {
+        static ALL: LazyLock<Pattern> = LazyLock::new(|| Pattern::new(".*").expect("it is valid"));
+        Self { vhost, user, configure: ALL.clone(), write: ALL.clone(), read: ALL.clone() }
+    }
+
     pub fn grants(&self, right: Right, name: &[u8]) -> bool {
         match right {
             Right::Configure => self.configure.permits(name),

@@ -80,8 +80,7 @@ impl Catalog {
                 Applied::replacing(set(&mut self.users, user.name.clone(), user, is_put), Definition::User)
             }
             Definition::Parameter(it) => {
-                let key = (it.vhost.clone(), it.component.clone(), it.name.clone());
-                Applied::replacing(set(&mut self.parameters, key, it, is_put), Definition::Parameter)
+                Applied::replacing(set(&mut self.parameters, it.key(), it, is_put), Definition::Parameter)
             }
             Definition::Permission(it) => {
                 Applied::replacing(set(&mut vhost?.permissions, it.user.clone(), it, is_put), Definition::Permission)

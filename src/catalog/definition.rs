@@ -84,7 +84,8 @@ pub struct Parameter {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LinkGrant {
-    /// Whose rights the link has on this broker. The `definitions` file gives it the empty name, which stands for the broker itself.
+    /// Whose rights the link has on this broker. The `definitions` file and an administrator's token give it the empty
+    /// name, which stands for the broker itself.
     pub creator: Name,
     /// It is random, and stays when the parameter is replaced. It makes the names of the link's queues unique.
     pub id: u64,
@@ -93,6 +94,11 @@ pub struct LinkGrant {
 impl Parameter {
     pub fn global(name: Name, json: String) -> Self {
         Self { vhost: Name::default(), component: Name::default(), name, json, grant: None }
+    }
+
+    /// Its key among a catalog's parameters.
+    pub fn key(&self) -> (Name, Name, Name) {
+        (self.vhost.clone(), self.component.clone(), self.name.clone())
     }
 }
 

@@ -46,6 +46,8 @@ mod writer;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
+
 pub use self::access::{Hashing, LimitCounter, LimitPermit, Password, Permission, TopicPermission, User};
 pub use self::authorizer::Authorizer;
 pub use self::changes::Changes;
@@ -88,6 +90,8 @@ use crate::ids::{ExchangeKey, QueueId, QueueKey, VhostKey};
 
 /// The name of a broker that is no part of a cluster.
 pub const NODE: &str = sharding::SINGLE_NODE_LABEL;
+/// The global parameter that gives a broker or a cluster another name.
+pub const CLUSTER_NAME: &str = "cluster_name";
 
 /// One copy of all definitions.
 #[derive(Debug, Default)]
@@ -166,9 +170,15 @@ impl Catalog {
         }
     }
 
-    /// The broker's name until one is set. It is that of its oldest node, and so the same on all.
-    pub fn default_cluster_name(&self) -> &str {
-        self.members.nodes.iter().min_by_key(|node| node.number).map_or(NODE, |node| &node.label)
+    /// A global parameter's value, if it is set and has the expected type.
+    pub fn global_parameter<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(&self.parameters.get(&(Name::default(), Name::default(), name.into()))?.json).ok()
+    }
+
+    /// Until one is set, it is that of the oldest node, and so the same on all.
+    pub fn cluster_name(&self) -> String {
+        let oldest = self.members.nodes.iter().min_by_key(|node| node.number);
+        self.global_parameter(CLUSTER_NAME).unwrap_or_else(|| oldest.map_or(NODE, |node| &node.label).into())
     }
 
     /// The empty name is no user's. It stands for the broker itself, which may do anything.

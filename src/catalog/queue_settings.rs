@@ -88,8 +88,8 @@ pub struct Retry {
 
 impl Retry {
     pub fn delay(&self, returns: u32) -> Duration {
-        let tasks = f64::from(returns);
-        let factor = self.multiplier.map_or(tasks, |multiplier| multiplier.powf(tasks - 1.0));
+        let returns = f64::from(returns);
+        let factor = self.multiplier.map_or(returns, |multiplier| multiplier.powf(returns - 1.0));
         Duration::try_from_secs_f64(self.min.as_secs_f64() * factor).map_or(self.max, |delay| delay.min(self.max))
     }
 }

@@ -261,7 +261,7 @@ impl Catalog {
         }
     }
 
-    /// Like [`Catalog::route`] with `queues` empty, and tells `visit` of each exchange on the way.
+    /// Routes a message to the end in one call, and tells `visit` of each exchange on the way. `queues` must be empty.
     pub fn route_through(
         &mut self,
         exchange: ExchangeKey,

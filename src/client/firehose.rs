@@ -131,21 +131,9 @@ fn put_origin(envelope: Envelope<'_>, party: Party<'_>, shard: &ShardContext, ou
 }
 
 /// Properties as a table, under RabbitMQ's names.
-fn describe(it: Properties<'_>) -> TableBuilder {
+fn describe(mut it: Properties<'_>) -> TableBuilder {
     let mut table = TableBuilder::default();
-    let texts = [
-        ("content_type", it.content_type),
-        ("content_encoding", it.content_encoding),
-        ("correlation_id", it.correlation_id),
-        ("reply_to", it.reply_to),
-        ("expiration", it.expiration),
-        ("message_id", it.message_id),
-        ("type", it.kind),
-        ("user_id", it.user_id),
-        ("app_id", it.app_id),
-        ("cluster_id", it.cluster_id),
-    ];
-    let values = texts.map(|(name, text)| (name, text.map(Value::Str)));
+    let values = it.texts_mut().map(|(name, text)| (name, text.map(Value::Str)));
     for (name, value) in values.into_iter().chain([("headers", it.headers.map(Value::Table))]) {
         value.map(|value| table.put(name, value));
     }

@@ -15,7 +15,7 @@ use super::queue::QueueLink;
 use super::settings::{self, SHOVEL, SetMember, ShovelSettings, Source, UPSTREAM, UPSTREAM_SET, UpstreamSettings};
 use super::shovel::Shovel;
 use crate::amqp::{Name, Value, text};
-use crate::catalog::{Catalog, Parameter, Pattern, Policy, VhostRecord};
+use crate::catalog::{CLUSTER_NAME, Catalog, Parameter, Pattern, Policy, VhostRecord};
 
 const NOT_ENABLED: &str = "it was stored when it had no effect, and stays paused until it is put or imported again";
 
@@ -112,17 +112,13 @@ type Choice<'a> = (SetMember, Option<&'a Arc<Parameter>>);
 pub struct Planner<'a> {
     catalog: &'a Catalog,
     vhost: &'a VhostRecord,
-    /// The cluster's name, if it has been given one.
-    cluster_name: Option<String>,
     /// By the name of the policy.
     chosen: BTreeMap<Name, Vec<Choice<'a>>>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(catalog: &'a Catalog, vhost: &'a VhostRecord) -> Self {
-        let name = catalog.parameters.get(&(Name::default(), Name::default(), "cluster_name".into()));
-        let cluster_name = name.and_then(|it| serde_json::from_str(&it.json).ok());
-        let mut planner = Self { catalog, vhost, cluster_name, chosen: BTreeMap::new() };
+        let mut planner = Self { catalog, vhost, chosen: BTreeMap::new() };
         let policies = vhost.policies.values().filter(|policy| !policy.is_operator);
         let chosen = policies.map(|policy| (policy.name.clone(), planner.choose(policy)));
         planner.chosen = chosen.filter(|(_, upstreams)| !upstreams.is_empty()).collect();
@@ -196,10 +192,6 @@ impl<'a> Planner<'a> {
         plans
     }
 
-    fn cluster_name(&self) -> String {
-        self.cluster_name.clone().unwrap_or_else(|| self.catalog.default_cluster_name().into())
-    }
-
     fn shovel(&self, subject: &Subject, parameter: &Arc<Parameter>) -> Plan {
         let Subject { vhost, name, .. } = subject.clone();
         let (label, id) = (format!("Shovel {name}"), hash(&[&vhost, &name]));
@@ -216,7 +208,7 @@ impl<'a> Planner<'a> {
                 short_name(&format!("shovel: {exchange} -> {name} {unique:016x}"))
             }
         };
-        let shovel = Shovel { settings, vhost, name, cluster_name: self.cluster_name(), queue };
+        let shovel = Shovel { settings, vhost, name, cluster_name: self.catalog.cluster_name(), queue };
         plan.transfer = Transfer {
             sources: shovel.settings.source_uris.clone(),
             destinations: shovel.settings.destination_uris.clone(),
@@ -263,7 +255,7 @@ impl<'a> Planner<'a> {
         } else {
             // The default name will not do: single brokers share it, and a cluster's changes when its oldest node goes.
             let unique = || format!("leveret-{:08x}", grant.id as u32);
-            let downstream_name = self.cluster_name.clone().unwrap_or_else(unique);
+            let downstream_name = self.catalog.global_parameter(CLUSTER_NAME).unwrap_or_else(unique);
             let place = match settings.uris[0].vhost.as_ref().is_none_or(|theirs| theirs == vhost) {
                 true if *name == remote_name => String::new(),
                 true => format!(":{name}"),
@@ -275,7 +267,7 @@ impl<'a> Planner<'a> {
                 consumer_tag,
                 exchange: self.catalog.exchange_named(vhost, name)?.definition.clone(),
                 upstream_exchange: remote_name,
-                cluster_name: self.cluster_name(),
+                cluster_name: self.catalog.cluster_name(),
                 downstream_name,
                 lacks_relay_type: false.into(),
             }))

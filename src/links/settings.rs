@@ -208,49 +208,18 @@ impl ShovelSettings {
 }
 
 fn read_properties(mut keys: Keys) -> Result<Vec<u8>> {
-    let names = [
-        "content_type",
-        "content_encoding",
-        "correlation_id",
-        "reply_to",
-        "expiration",
-        "message_id",
-        "type",
-        "user_id",
-        "app_id",
-        "cluster_id",
-    ];
-    let texts = names.into_iter().map(|name| keys.name(name)).collect::<Result<Vec<_>>>()?;
-    let [
-        content_type,
-        content_encoding,
-        correlation_id,
-        reply_to,
-        expiration,
-        message_id,
-        kind,
-        user_id,
-        app_id,
-        cluster_id,
-    ] = std::array::from_fn(|index| texts[index].as_deref());
-    let mut encoded = Vec::new();
-    Properties {
-        content_type,
-        content_encoding,
-        headers: None,
+    let mut properties = Properties {
         delivery_mode: keys.integer("delivery_mode", 2)?,
         priority: keys.integer("priority", u8::MAX.into())?,
-        correlation_id,
-        reply_to,
-        expiration,
-        message_id,
         timestamp: keys.integer("timestamp", u64::MAX)?,
-        kind,
-        user_id,
-        app_id,
-        cluster_id,
+        ..Properties::default()
+    };
+    let texts = properties.texts_mut().into_iter().map(|(name, _)| keys.name(name)).collect::<Result<Vec<_>>>()?;
+    for ((_, property), text) in properties.texts_mut().into_iter().zip(&texts) {
+        *property = text.as_deref();
     }
-    .write(&mut encoded);
+    let mut encoded = Vec::new();
+    properties.write(&mut encoded);
     keys.finish().map(|()| encoded)
 }
 

@@ -28,7 +28,7 @@ impl Commits {
         let must_wake = is_urgent.clone();
         let observer = move |commit| {
             count = (count + 1) % COMMITS_PER_WAKE;
-            // Without HTTP there is no control thread, and nobody receives.
+            // Nobody receives once the control thread has stopped.
             if sender.send(commit).is_ok() && (count == 0 || must_wake.load(Relaxed)) {
                 wake.notify_one();
             }

@@ -11,8 +11,6 @@ use std::time::Duration;
 
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
 use tokio::sync::Notify;
 
 use super::Setup;
@@ -27,7 +25,7 @@ use super::reactors::Reactors;
 use super::stats::gauges::Gauges;
 use super::stats::history::History;
 use super::stats::rates::Rates;
-use crate::amqp::{Name, ReplyCode};
+use crate::amqp::ReplyCode;
 use crate::catalog::{
     Catalog, Changes, Definition, DefinitionCommand, Expected, MemoryLimit, NODE, Outcome, Parameter, Queue,
     QueueRecord, RefusalKind, User,
@@ -299,7 +297,7 @@ impl Node {
     /// A refusal is an error.
     pub async fn ask_queue(&self, queue: QueueAddress, request: Request) -> Result<Answer> {
         match self.reactors.ask(queue, request).await? {
-            Answer::Gone => Err(Error::missing("such queue any more")),
+            Answer::Gone => Err(Error::queue_gone()),
             Answer::Refused(refusal) => {
                 // In a cluster, these say that the queue exists and is away, and that there is no majority.
                 let is_passing = matches!(refusal.code, ReplyCode::NotFound | ReplyCode::InternalError);
@@ -315,7 +313,7 @@ impl Node {
 
     pub fn definition(&self, queue: QueueAddress) -> Result<Arc<Queue>> {
         let definition = self.catalog().queues.get(queue.key).map(|record| record.definition.clone());
-        definition.ok_or_else(|| Error::missing("such queue any more"))
+        definition.ok_or_else(Error::queue_gone)
     }
 
     /// A queue of a cluster, by its id.
@@ -379,20 +377,6 @@ impl Node {
     pub fn listeners(&self) -> Vec<(&'static str, SocketAddr)> {
         let serves_amqp = self.view().is_none_or(|view| view.has_started && !view.is_drained());
         self.listeners.iter().filter(|(protocol, _)| serves_amqp || !protocol.starts_with("amqp")).copied().collect()
-    }
-
-    /// A global parameter's value, if it is set and has the expected type.
-    fn global_parameter<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        let key = (Name::default(), Name::default(), name.into());
-        serde_json::from_str(&self.catalog().parameters.get(&key)?.json).ok()
-    }
-
-    pub fn cluster_name(&self) -> String {
-        self.global_parameter("cluster_name").unwrap_or_else(|| self.catalog().default_cluster_name().into())
-    }
-
-    pub fn cluster_tags(&self) -> Map<String, Value> {
-        self.global_parameter("cluster_tags").unwrap_or_default()
     }
 
     /// Who holds the memory.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::Error;
-use crate::catalog::{Change, Definition, Hashing, Password, Pattern, Permission, User, Vhost};
+use crate::catalog::{Change, Definition, Hashing, Password, Permission, User, Vhost};
 
 #[derive(Clone)]
 pub struct FirstUser {
@@ -53,14 +53,7 @@ impl FirstUser {
         let user = User { name: self.name.as_str().into(), password, tags, ..User::default() };
         let description = "Default virtual host".into();
         let vhost = Vhost { name: self.vhost.as_str().into(), description, ..Vhost::default() };
-        let all = Pattern::new(".*").map_err(Error::new)?;
-        let permission = Permission {
-            vhost: vhost.name.clone(),
-            user: user.name.clone(),
-            configure: all.clone(),
-            write: all.clone(),
-            read: all,
-        };
+        let permission = Permission::for_everything(vhost.name.clone(), user.name.clone());
         let vhost = (!has_vhost).then(|| Definition::Vhost(vhost.into()));
         let rest = [Definition::User(user.into()), Definition::Permission(permission.into())];
         Ok(vhost.into_iter().chain(rest).collect())

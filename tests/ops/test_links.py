@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pika
 import pytest
 
 from pairs import QUORUM, STREAM, eventually, fill, numbered, take_all
@@ -293,6 +294,14 @@ def test_a_federated_queue_takes_only_what_its_consumers_can_and_names_the_upstr
     other = here.channel()
     other.consume("q", no_ack=True)
     assert texts(other.deliveries(499)) == numbered(500)[1:]
+
+
+def test_clients_and_the_api_get_the_same_cluster_name(here):
+    name = 'the "blue" one'
+    here.api("PUT", "cluster-name", {"name": name})
+    assert here.get("overview")["cluster_name"] == name
+    with pika.BlockingConnection(pika.URLParameters(here.uri)) as connection:
+        assert connection._impl.server_properties["cluster_name"] == name
 
 
 def test_brokers_with_the_default_name_are_told_apart(start_site):

@@ -259,7 +259,7 @@ async fn selected(request: &ApiRequest, queue: Option<QueueAddress>) -> Result<V
 }
 
 pub async fn own_part(request: &ApiRequest, id: Option<u64>) -> Result<Vec<(PeerRow, Standing)>> {
-    let queue = id.map(|id| request.node.queue(id).ok_or_else(|| Error::missing("such queue any more"))).transpose()?;
+    let queue = id.map(|id| request.node.queue(id).ok_or_else(Error::queue_gone)).transpose()?;
     let mut rows = selected(request, queue.map(|(address, _)| address)).await?;
     rows.sort_by(|a, b| a.0.order().cmp(&b.0.order()));
     let extents = if id.is_some() {

@@ -100,7 +100,7 @@ pub fn find<'a>(request: &ApiRequest, catalog: &'a Catalog) -> Result<(ExchangeK
 
 pub async fn list(request: ApiRequest) -> Reply {
     let mut listing = Listing::new(&request, rows(&request)?, |row| [&row.definition.name])?;
-    listing.arrange_if_by_name(|row, out| write::exchange(&row.definition, out))?;
+    listing.arrange_if_by_name(|row, out| write::exchange(&row.definition, out));
     measure(&request, &mut listing.rows).await?;
     listing.reply_in_slices(|row, out| row.write(&request.node.catalog(), out)).await
 }

@@ -68,7 +68,7 @@ pub async fn or_from_peer<T: DeserializeOwned>(request: &ApiRequest, own: Result
 /// Asks the node that has a queue.
 pub async fn from_server<T: DeserializeOwned>(request: &ApiRequest, server: NodeNumber, topic: Topic) -> Result<T> {
     let peers = request.node.peers.as_ref().expect("only a cluster has remote queues");
-    let name = peers.name_of(server).ok_or_else(|| Error::missing("such queue any more"))?;
+    let name = peers.name_of(server).ok_or_else(Error::queue_gone)?;
     peers.ask(&name, &question(request, topic)).await.map_err(|failure| failure.into_error(&name))
 }
 

@@ -34,7 +34,7 @@ async fn describe(node: &Node, recipient: Recipient) -> Result<Value> {
 /// Describes the consumer that has a number in this node's proxy of a queue.
 pub async fn own_part(request: &ApiRequest, id: u64, number: u64) -> Result<Value> {
     let node = &request.node;
-    let (queue, _) = node.queue(id).ok_or_else(|| Error::missing("such queue any more"))?;
+    let (queue, _) = node.queue(id).ok_or_else(Error::queue_gone)?;
     match node.reactors.visit(queue.reactor, move |shard| report::behind_proxy(shard, queue.key, number)).await? {
         Some(recipient) => describe(node, recipient).await,
         None => Ok(Value::Null),

@@ -122,9 +122,10 @@ pub async fn delete_shovel(request: ApiRequest) -> Reply {
 /// The path names a shovel by its name, or a federation link by its id.
 pub fn restart_own(request: &ApiRequest) -> Result<()> {
     let is_named = |plan: &Plan| {
-        let name: Name =
-            if plan.subject.kind == Kind::Shovel { plan.subject.name.clone() } else { id(plan).as_str().into() };
-        let part = if plan.subject.kind == Kind::Shovel { "name" } else { "id" };
+        let (part, name) = match plan.subject.kind {
+            Kind::Shovel => ("name", plan.subject.name.clone()),
+            Kind::Exchange | Kind::Queue => ("id", Name::from(&*id(plan))),
+        };
         request.optional("vhost") == Some(&plan.subject.vhost) && request.optional(part) == Some(&name)
     };
     request.node.update_links();

@@ -97,7 +97,7 @@ pub fn may_be_on_page<T, const N: usize>(
     let Some(page) = request.query.integer::<usize>("page")? else { return Ok(vec![true; rows.len()]) };
     let end = page.saturating_mul(request.query.integer("page_size")?.unwrap_or(PAGE_SIZE));
     let mut listing = Listing::unpaged(request, rows.iter().enumerate().collect(), |(_, row)| names(row))?;
-    listing.arrange(&|(_, row), out| write(row, out))?;
+    listing.arrange(&|(_, row), out| write(row, out));
     let mut marks = vec![false; rows.len()];
     listing.rows.iter().take(end).for_each(|(position, _)| marks[*position] = true);
     Ok(marks)
@@ -131,8 +131,10 @@ impl<'a, T> Listing<'a, T> {
     }
 
     /// Cuts the page out now if the order needs no statistics, so that those of the other rows need not be fetched.
-    pub fn arrange_if_by_name(&mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Result<()> {
-        if matches!(self.request.sort_field(), None | Some("name" | "vhost")) { self.arrange(&write) } else { Ok(()) }
+    pub fn arrange_if_by_name(&mut self, write: impl Fn(&T, &mut Fields<'_>)) {
+        if matches!(self.request.sort_field(), None | Some("name" | "vhost")) {
+            self.arrange(&write);
+        }
     }
 
     /// The field that the rows have yet to be sorted by.
@@ -140,11 +142,10 @@ impl<'a, T> Listing<'a, T> {
         self.request.sort_field().filter(|_| !self.is_arranged)
     }
 
-    fn arrange(&mut self, write: &dyn Fn(&T, &mut Fields<'_>)) -> Result<()> {
+    fn arrange(&mut self, write: &dyn Fn(&T, &mut Fields<'_>)) {
         let keys_at = |path| self.rows.iter().map(|row| sort_key(path, &|out| write(row, out))).collect::<Vec<_>>();
         let keys = self.sort_field().map(keys_at);
         self.arrange_by(keys);
-        Ok(())
     }
 
     /// `keys` has one for each row, if they are to be sorted.
@@ -183,7 +184,7 @@ impl<'a, T> Listing<'a, T> {
     }
 
     pub fn reply(mut self, write: impl Fn(&T, &mut Fields<'_>)) -> Reply {
-        self.arrange(&write)?;
+        self.arrange(&write);
         let mut body = self.begin_body();
         self.rows.iter().try_for_each(|row| body.add_row(&|out| write(row, out)))?;
         body.finish()

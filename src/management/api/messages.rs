@@ -23,22 +23,6 @@ use crate::shard::ExternalCommand;
 /// A get takes no more messages once it has this much.
 const GET_BYTES_MAX: usize = 64 << 20;
 
-/// The properties that are text, under the API's names.
-fn texts<'p, 'a>(it: &'p mut Properties<'a>) -> [(&'static str, &'p mut Option<&'a [u8]>); 10] {
-    [
-        ("content_type", &mut it.content_type),
-        ("content_encoding", &mut it.content_encoding),
-        ("correlation_id", &mut it.correlation_id),
-        ("reply_to", &mut it.reply_to),
-        ("expiration", &mut it.expiration),
-        ("message_id", &mut it.message_id),
-        ("type", &mut it.kind),
-        ("user_id", &mut it.user_id),
-        ("app_id", &mut it.app_id),
-        ("cluster_id", &mut it.cluster_id),
-    ]
-}
-
 /// Encodes properties as a client would send them. Unknown ones are dropped, as on RabbitMQ.
 pub fn read_properties(input: &Input) -> Result<Vec<u8>> {
     let headers = input.table("headers")?;
@@ -49,7 +33,7 @@ pub fn read_properties(input: &Input) -> Result<Vec<u8>> {
         timestamp: input.integer("timestamp")?,
         ..Properties::default()
     };
-    for (name, property) in texts(&mut properties) {
+    for (name, property) in properties.texts_mut() {
         *property = input.text(name)?.map(str::as_bytes);
         short(&format!("'{name}'"), property.unwrap_or_default())?;
     }
@@ -74,7 +58,7 @@ fn write_properties(mut properties: Properties<'_>, out: &mut Fields<'_>) {
         ("timestamp", timestamp),
     ];
     let numbers = numbers.map(|(name, number)| (name, number.map(|number| json!(number))));
-    let texts = texts(&mut properties).map(|(name, bytes)| (name, bytes.map(|bytes| json!(text(bytes)))));
+    let texts = properties.texts_mut().map(|(name, bytes)| (name, bytes.map(|bytes| json!(text(bytes)))));
     for (name, value) in numbers.into_iter().chain(texts).chain([("headers", headers.map(|it| from_table(it).into()))])
     {
         value.map(|value| out.put(name, value));

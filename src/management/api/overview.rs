@@ -1,7 +1,7 @@
 //! What the broker says about itself to every user. The counts cover the vhosts that the user may see.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::gather;
 use super::request::ApiRequest;
@@ -86,10 +86,11 @@ pub async fn show(request: ApiRequest) -> Reply {
         out.put("product_name", PRODUCT).put("product_version", VERSION);
         out.put("rabbitmq_version", RABBITMQ_VERSION).put("management_version", RABBITMQ_VERSION);
         out.put("erlang_version", NO_ERLANG).put("erlang_full_version", NO_ERLANG);
-        out.put("node", &*node.name).put("cluster_name", node.cluster_name()).put("alarms", node.alarms());
+        out.put("node", &*node.name).put("cluster_name", node.catalog().cluster_name()).put("alarms", node.alarms());
         out.put("rates_mode", "basic").put("disable_stats", false).put("statistics_db_event_queue", 0);
         out.put("exchange_types", exchange_types()).put("listeners", listeners);
-        out.put("contexts", contexts).put("node_tags", json!({})).put("cluster_tags", node.cluster_tags());
+        out.put("contexts", contexts).put("node_tags", json!({}));
+        out.put("cluster_tags", node.catalog().global_parameter::<Map<_, _>>("cluster_tags").unwrap_or_default());
         out.put("default_queue_type", node.catalog().node_settings.default_queue_type.name());
         out.put("is_op_policy_updating_enabled", true);
         out.nest("object_totals", |out| {
@@ -111,7 +112,7 @@ pub async fn version(_: ApiRequest) -> Reply {
 }
 
 pub async fn cluster_name(request: ApiRequest) -> Reply {
-    ok(json!({"name": request.node.cluster_name()}))
+    ok(json!({"name": request.node.catalog().cluster_name()}))
 }
 
 /// Those of RabbitMQ's flags that name something that a client can use here.

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::listing::Listing;
 use super::request::ApiRequest;
 use crate::amqp::Name;
-use crate::catalog::{Definition, Parameter};
+use crate::catalog::{CLUSTER_NAME, Definition, Parameter};
 use crate::links::settings::{self, SHOVEL, UPSTREAM, UPSTREAM_SET};
 use crate::management::auth::role::Role;
 use crate::management::definitions::{read, write};
@@ -80,7 +80,7 @@ pub async fn put_global(request: ApiRequest) -> Reply {
 }
 
 pub async fn set_cluster_name(request: ApiRequest) -> Reply {
-    store(&request, "cluster_name".into(), &request.input()?.required_text("name")?.into()).await.and_then(|_| done())
+    store(&request, CLUSTER_NAME.into(), &request.input()?.required_text("name")?.into()).await.and_then(|_| done())
 }
 
 /// A link outlives any token, so it cannot have a token's rights. An administrator's gets the broker's own, for

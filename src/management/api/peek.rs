@@ -119,7 +119,7 @@ async fn page(request: &ApiRequest, queue: QueueAddress) -> Result<Value> {
 }
 
 pub async fn own_part(request: &ApiRequest, id: u64) -> Result<Value> {
-    page(request, request.node.own_queue(id).ok_or_else(|| Error::missing("such queue any more"))?.0).await
+    page(request, request.node.own_queue(id).ok_or_else(Error::queue_gone)?.0).await
 }
 
 async fn reply(request: &ApiRequest, address: QueueAddress) -> Reply {

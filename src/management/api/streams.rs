@@ -38,13 +38,13 @@ pub struct OffsetRow {
 fn away(queue: &Queue) -> Error {
     match queue.replication() {
         Some(_) => Error::unavailable(format!("{queue} is changing its leader")),
-        None => Error::missing("such queue any more"),
+        None => Error::queue_gone(),
     }
 }
 
 /// The stream that another node asks about.
 pub fn own(request: &ApiRequest, id: u64) -> Result<QueueAddress> {
-    Ok(request.node.own_queue(id).ok_or_else(|| Error::missing("such queue any more"))?.0)
+    Ok(request.node.own_queue(id).ok_or_else(Error::queue_gone)?.0)
 }
 
 /// The stream in the path.

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::gather;
 use super::listing::Listing;
 use super::request::ApiRequest;
-use crate::catalog::{Definition, DefinitionCommand, NodeSettings, Pattern, Permission, Vhost};
+use crate::catalog::{Definition, DefinitionCommand, NodeSettings, Permission, Vhost};
 use crate::management::definitions::{read, write};
 use crate::management::http::error::{Error, Reply, Result};
 use crate::management::http::fields::Fields;
@@ -97,10 +97,8 @@ pub async fn show(request: ApiRequest) -> Reply {
 /// Whoever creates a vhost may do everything in it. The holder of a token has only its scopes, and gets nothing.
 pub async fn put(request: ApiRequest) -> Reply {
     let vhost = read::vhost(request.part("name"), &request.input()?, &request.node.catalog())?;
-    let (is_new, all) =
-        (request.node.catalog().vhost_named(&vhost.name).is_none(), Pattern::new(".*").map_err(Error::internal)?);
-    let (user, configure, write) = (request.user.name.clone(), all.clone(), all.clone());
-    let permission = Permission { vhost: vhost.name.clone(), user, configure, write, read: all };
+    let is_new = request.node.catalog().vhost_named(&vhost.name).is_none();
+    let permission = Permission::for_everything(vhost.name.clone(), request.user.name.clone());
     let definitions = [
         Some(Definition::Vhost(vhost.into())),
         (is_new && request.user.token.is_none()).then(|| Definition::Permission(permission.into())),

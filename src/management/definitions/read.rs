@@ -145,8 +145,7 @@ pub fn policy(vhost: Name, name: Name, is_operator: bool, input: &Input) -> Resu
 
 /// Lets the parameter of a shovel or an upstream take effect, with the rights of `creator`.
 pub fn enabled_link(parameter: Parameter, creator: Name, catalog: &Catalog) -> Result<Parameter> {
-    let current =
-        catalog.parameters.get(&(parameter.vhost.clone(), parameter.component.clone(), parameter.name.clone()));
+    let current = catalog.parameters.get(&parameter.key());
     let id = current.and_then(|it| it.grant.as_ref()).map_or_else(getrandom::u64, |grant| Ok(grant.id));
     Ok(Parameter { grant: Some(LinkGrant { creator, id: id.map_err(Error::internal)? }), ..parameter })
 }

@@ -40,6 +40,11 @@ impl Error {
         Self::new(StatusCode::NOT_FOUND, format!("no {object}"))
     }
 
+    /// For a queue that was deleted while the request was under way.
+    pub fn queue_gone() -> Self {
+        Self::missing("such queue any more")
+    }
+
     pub fn internal(reason: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, reason)
     }

@@ -42,7 +42,7 @@ const MESSAGES: [(&str, &str, &[Stat]); 14] = [
 
 /// RabbitMQ's dashboards join every series to these.
 pub fn write_identity(node: &Node, endpoint: &str, page: &mut Page) {
-    let cluster = node.cluster_name();
+    let cluster = node.catalog().cluster_name();
     page.family("rabbitmq_identity_info", "gauge", "The node and its cluster name")
         .sample(&[("rabbitmq_node", &node.name), ("rabbitmq_cluster", &cluster), ("rabbitmq_endpoint", endpoint)], 1);
     page.family("rabbitmq_build_info", "gauge", "The version of Leveret, and of the RabbitMQ that it matches").sample(

@@ -266,7 +266,7 @@ pub async fn list(request: ApiRequest) -> Reply {
         let row = |it: QueueAddress| Some(Row::new((it, catalog.queues.get(it.key)?.definition.clone())));
         Listing::new(&request, addresses.filter_map(row).collect(), |row| [&row.definition.name])?
     };
-    listing.arrange_if_by_name(|row, out| write::queue(&row.definition, out))?;
+    listing.arrange_if_by_name(|row, out| write::queue(&row.definition, out));
     measure(&request, &mut listing.rows, false).await?;
     listing.reply_in_slices(|row, out| row.write(&request.node, &request.node.catalog(), out)).await
 }

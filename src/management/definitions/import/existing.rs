@@ -27,10 +27,7 @@ pub fn changes(catalog: &Catalog, new: &Definition) -> Option<String> {
             let current = catalog.vhost_named(&new.vhost)?.topic_permissions.get(&new.user)?.get(&new.exchange)?;
             compare(&**current, new, write::topic_permission)
         }
-        Definition::Parameter(new) => {
-            let current = catalog.parameters.get(&(new.vhost.clone(), new.component.clone(), new.name.clone()))?;
-            compare(&**current, new, write::parameter)
-        }
+        Definition::Parameter(new) => compare(&**catalog.parameters.get(&new.key())?, new, write::parameter),
         Definition::Policy(new) => {
             let current = catalog.vhost_named(&new.vhost)?.policies.get(&(new.is_operator, new.name.clone()))?;
             compare(&**current, new, write::policy)

@@ -6,17 +6,16 @@ use serde_json::Value;
 
 use super::Import;
 use crate::amqp::Name;
-use crate::catalog::{Definition, LinkGrant, Parameter, Pattern, Permission};
+use crate::catalog::{Definition, LinkGrant, Parameter, Permission};
 use crate::management::definitions::read;
 use crate::management::definitions::report::FindingKind::Differs;
-use crate::management::http::error::{Error, Result};
+use crate::management::http::error::Result;
 
 /// `vhosts` are those that its links enter as their creator.
 pub fn enable(import: &mut Import<'_>, parameter: Parameter, vhosts: &[Name]) -> Result<Parameter> {
     let before = import.before;
     let value = |it: &Parameter| serde_json::from_str::<Value>(&it.json).ok();
-    let current =
-        before.parameters.get(&(parameter.vhost.clone(), parameter.component.clone(), parameter.name.clone()));
+    let current = before.parameters.get(&parameter.key());
     let has_creator = |grant: &LinkGrant| grant.creator.is_empty() || before.users.contains_key(&grant.creator);
     if let Some(same) = current.filter(|it| value(it) == value(&parameter)) {
         match &same.grant {
@@ -58,7 +57,5 @@ fn admit(import: &mut Import<'_>, user: &Name, vhost: &Name) -> Result<()> {
         Differs,
         format!("it has the rights of user '{user}', who is given every permission in the new vhost '{vhost}'"),
     );
-    let all = Pattern::new(".*").map_err(Error::internal)?;
-    let (vhost, user, configure, write) = (vhost.clone(), user.clone(), all.clone(), all.clone());
-    import.put_quietly(Definition::Permission(Permission { vhost, user, configure, write, read: all }.into()))
+    import.put_quietly(Definition::Permission(Permission::for_everything(vhost.clone(), user.clone()).into()))
 }

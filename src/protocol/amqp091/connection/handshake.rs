@@ -69,14 +69,12 @@ impl Connection {
         for capability in CAPABILITIES {
             capabilities.put(capability, Value::Bool(true));
         }
-        let cluster_name = cx.shard.catalog.parameters.get(&(Name::default(), Name::default(), "cluster_name".into()));
-        let default_name = cx.shard.catalog.default_cluster_name();
         let cluster = cx.shard.cluster.as_ref().and_then(|cluster| cluster.view.identity.cluster);
         let id = cluster.map_or(cx.shard.instance_id, |cluster| cluster.0.get() as u64);
         properties
             .put(BROKER_ID, &*format!("{id:016x}"))
             .put("capabilities", Value::Table(capabilities.view()))
-            .put("cluster_name", cluster_name.map_or(default_name, |parameter| parameter.json.trim_matches('"')))
+            .put("cluster_name", &*cx.shard.catalog.cluster_name())
             .put("copyright", "Copyright (c) the Leveret authors")
             .put("information", "Licensed under MIT or Apache-2.0")
             .put("platform", "Rust")
