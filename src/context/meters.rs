@@ -187,7 +187,7 @@ pub struct Meters {
 
     /// The reactor fills in the rest.
     pub turns: Histogram<u64>,
-    /// From waking with input to having written what came of it.
+    /// From the arrival of input to having written what came of it.
     pub socket_to_socket: Histogram<u64>,
     pub syncs: Histogram<u64>,
     pub busy: Duration,

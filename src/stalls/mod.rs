@@ -129,7 +129,9 @@ pub struct StallSink(Option<mpsc::SyncSender<Stall>>);
 impl StallSink {
     #[cold]
     pub fn report(&self, stall: Stall) {
-        // If the log is so far behind that there is no room, the stall is lost.
-        self.0.iter().for_each(|sender| drop(sender.try_send(stall.clone())));
+        if let Some(sender) = &self.0 {
+            // If the log is so far behind that there is no room, the stall is lost.
+            let _ = sender.try_send(stall);
+        }
     }
 }

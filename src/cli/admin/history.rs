@@ -5,6 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 
 use super::arguments::List;
+use super::output::time_of_day;
 use crate::server::Error;
 
 const DAY_MILLIS: u64 = 86_400_000;
@@ -12,7 +13,7 @@ const DAY_MILLIS: u64 = 86_400_000;
 const USUAL_SINCE: &str = "1m";
 
 /// The milliseconds since midnight, from `14:03` or `14:03:20`.
-fn time_of_day(text: &str) -> Option<u64> {
+fn parse_time_of_day(text: &str) -> Option<u64> {
     let parts = text.split(':').map(|part| part.parse::<u64>().ok()).collect::<Option<Vec<_>>>()?;
     let (hour, minute, second) = match parts[..] {
         [hour, minute] => (hour, minute, 0),
@@ -24,7 +25,7 @@ fn time_of_day(text: &str) -> Option<u64> {
 
 /// Milliseconds since 1970. A time of day is the first such after `earliest`.
 fn parse_time(text: &str, now: u64, earliest: u64) -> Option<u64> {
-    if let Some(millis) = time_of_day(text) {
+    if let Some(millis) = parse_time_of_day(text) {
         return Some(earliest + 1 + (millis + DAY_MILLIS - (earliest + 1) % DAY_MILLIS) % DAY_MILLIS);
     }
     let mut units = [('s', 1000), ('m', 60_000), ('h', 3_600_000)].into_iter();
@@ -64,8 +65,8 @@ pub fn range(list: &List, kind: &str) -> Result<[(&'static str, Option<String>);
 /// Gives each sample the field `utc`.
 pub fn add_times_of_day(samples: &mut Value) {
     for sample in samples.as_array_mut().into_iter().flatten() {
-        if let Some(seconds) = sample["timestamp"].as_u64().map(|millis| millis % DAY_MILLIS / 1000) {
-            sample["utc"] = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60).into();
+        if let Some(millis) = sample["timestamp"].as_u64() {
+            sample["utc"] = time_of_day(millis).into();
         }
     }
 }

@@ -30,6 +30,23 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
+/// Microseconds, in a unit that suits them.
+pub fn duration(micros: &Value) -> String {
+    match micros.as_f64() {
+        None => cell(micros),
+        Some(micros) if micros < 1e3 => format!("{micros:.0} µs"),
+        Some(micros) if micros < 1e6 => format!("{:.1} ms", micros / 1e3),
+        Some(micros) if micros < 600e6 => format!("{:.2} s", micros / 1e6),
+        Some(micros) => format!("{:.1} min", micros / 60e6),
+    }
+}
+
+/// A timestamp as `14:03:07`, in UTC.
+pub fn time_of_day(millis: u64) -> String {
+    let seconds = millis / 1000;
+    format!("{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
+}
+
 /// A heading, and a row for each object.
 pub fn rows<'a>(columns: &[&str], objects: impl IntoIterator<Item = &'a Value>) -> Vec<Vec<String>> {
     let row = |object| columns.iter().map(|column| cell(field(object, column).unwrap_or(&Value::Null))).collect();

@@ -9,26 +9,13 @@ use serde_json::{Value, json};
 
 use super::api::path;
 use super::arguments::Trace;
-use super::output::{cell, items, write_out};
+use super::output::{cell, duration, items, time_of_day, write_out};
 use super::progress::Progress;
 use crate::cli::terminal::escape_controls;
 use crate::server::Error;
 
 /// How soon it notices Ctrl-C.
 const CANCEL_CHECK: Duration = Duration::from_millis(100);
-
-fn duration(micros: &Value) -> String {
-    match micros.as_u64().unwrap_or_default() {
-        micros @ ..1000 => format!("{micros} µs"),
-        micros @ ..1_000_000 => format!("{:.1} ms", micros as f64 / 1e3),
-        micros => format!("{:.2} s", micros as f64 / 1e6),
-    }
-}
-
-fn time_of_day(millis: &Value) -> String {
-    let millis = millis.as_u64().unwrap_or_default() % 86_400_000;
-    format!("{:02}:{:02}:{:02}.{:03}", millis / 3_600_000, millis / 60_000 % 60, millis / 1000 % 60, millis % 1000)
-}
 
 /// The step in words, without its name.
 fn details(step: &Value) -> String {
@@ -93,7 +80,8 @@ fn describe(step: &Value) -> String {
             format!("{message:<12} {elapsed:>9} {gap:>10}  {name:<13} {}", details(step))
         }
     };
-    format!("{}  {words}", time_of_day(&step["timestamp"]))
+    let millis = step["timestamp"].as_u64().unwrap_or_default();
+    format!("{}.{:03}  {words}", time_of_day(millis), millis % 1000)
 }
 
 pub fn trace(trace: &Trace) -> Result<(), Error> {

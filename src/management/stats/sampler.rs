@@ -151,7 +151,8 @@ impl Sampler {
         self.round.is_multiple_of(FULL_ROUND_EVERY)
     }
 
-    /// Starts a round, to which all that has been recorded since the last belongs. A connection is to be sampled in it if it has been active since the time that this returns.
+    /// Starts a round, to which all that has been recorded since the last belongs. A connection is to be sampled in it
+    /// if it has been active since the time that this returns.
     pub fn begin_round(&mut self, now: Time) -> Time {
         // Looking back over two intervals finds a connection that the last round missed while it was moving.
         let active_since = if self.is_full_round() { Time(0) } else { self.interval.start };

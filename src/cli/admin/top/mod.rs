@@ -4,7 +4,7 @@ mod figures;
 mod screen;
 mod tables;
 
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::num::NonZeroU64;
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
@@ -15,7 +15,7 @@ use serde_json::Value;
 use self::figures::Figures;
 use self::screen::Screen;
 use super::arguments::Top;
-use super::output::format_table;
+use super::output::{format_table, write_out};
 use super::progress::Progress;
 use crate::cli::terminal::escape_controls;
 use crate::server::Error;
@@ -47,9 +47,8 @@ fn print_views(mut figures: Figures, count: u64, as_json: bool) -> Result<(), Er
         } else {
             format!("{}{}", if number > 0 { "\n" } else { "" }, format_table(&tables::lay_out(&view, None))?)
         };
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
-            written => written.map_err(|error| Error::new(format!("cannot write: {error}")))?,
+        if !write_out(&text)? {
+            break;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::ROWS_MAX;
-use crate::cli::admin::output::{cell, field, items};
+use crate::cli::admin::output::{cell, duration, field, items};
 use crate::time::WallTime;
 
 /// On a screen, a longer name loses its middle.
@@ -24,10 +24,10 @@ const TABLES: [(&str, &str, &[Column]); 4] = [
             NODE,
             ("reactor", "reactor", cell),
             ("busy", "busy", percent),
-            ("socket p99", "socket_to_socket.p99", time),
-            ("socket max", "socket_to_socket.max", time),
-            ("turn max", "turn.max", time),
-            ("sync max", "sync.max", time),
+            ("socket p99", "socket_to_socket.p99", duration),
+            ("socket max", "socket_to_socket.max", duration),
+            ("turn max", "turn.max", duration),
+            ("sync max", "sync.max", duration),
             ("connections", "connections", cell),
             ("queues", "queues", cell),
         ],
@@ -38,14 +38,14 @@ const TABLES: [(&str, &str, &[Column]); 4] = [
         &[
             ("vhost", "vhost", cell),
             ("queue", "name", cell),
-            ("behind", "latency.behind", time),
+            ("behind", "latency.behind", duration),
             ("ready", "messages_ready", cell),
             ("unacked", "messages_unacknowledged", cell),
             ("consumers", "consumers", cell),
             ("in/s", "message_stats.publish_details.rate", rate),
             ("out/s", "message_stats.deliver_get_details.rate", rate),
-            ("wait p99", "latency.wait.p99", time),
-            ("ack p99", "latency.ack.p99", time),
+            ("wait p99", "latency.wait.p99", duration),
+            ("ack p99", "latency.ack.p99", duration),
         ],
     ),
     (
@@ -54,8 +54,8 @@ const TABLES: [(&str, &str, &[Column]); 4] = [
         &[
             ("queue", "queue.name", cell),
             ("consumer", "consumer_tag", cell),
-            ("oldest unacked", "latency.oldest_unacked_age", time),
-            ("ack time", "latency.ack_time", time),
+            ("oldest unacked", "latency.oldest_unacked_age", duration),
+            ("ack time", "latency.ack_time", duration),
             ("unacked", "messages_unacknowledged", cell),
             ("acks/s", "message_stats.ack_details.rate", rate),
             ("channel", "channel_details.name", cell),
@@ -67,23 +67,13 @@ const TABLES: [(&str, &str, &[Column]); 4] = [
         &[
             ("began", "time", cell),
             NODE,
-            ("length", "length", time),
+            ("length", "length", duration),
             ("cause", "cause", cell),
             ("reactor", "reactor", cell),
             ("detail", "detail", cell),
         ],
     ),
 ];
-
-fn time(micros: &Value) -> String {
-    match micros.as_f64() {
-        None => cell(micros),
-        Some(micros) if micros < 1e3 => format!("{micros:.0} µs"),
-        Some(micros) if micros < 1e6 => format!("{:.1} ms", micros / 1e3),
-        Some(micros) if micros < 600e6 => format!("{:.1} s", micros / 1e6),
-        Some(micros) => format!("{:.0} min", micros / 60e6),
-    }
-}
 
 fn percent(share: &Value) -> String {
     share.as_f64().map_or_else(|| cell(share), |share| format!("{:.0}%", share * 100.0))
