@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import pika
 
@@ -78,3 +79,34 @@ def test_the_firehose_is_still_on_after_a_restart(start):
         channel.queue_bind("firehose", "amq.rabbitmq.trace", "publish.#")
         channel.basic_publish("amq.topic", "key", "m")
         assert next(channel.consume("firehose"))[0].routing_key == "publish.amq.topic"
+
+
+def test_an_ack_keeps_its_message_across_a_pause_that_outlasts_the_trace_on_the_reactors(broker):
+    process, _ = start_trace(broker, "--seconds=600", "--json")
+
+    def next_step(name):
+        while (step := json.loads(process.stdout.readline().lstrip(",")))["step"] != name:
+            pass
+        return step
+
+    with process, broker.connect() as connection:
+        try:
+            channel = connection.channel()
+            channel.queue_declare("jobs")
+            deliveries = channel.consume("jobs")
+
+            def deliver(message_id):
+                channel.basic_publish("", "jobs", "m", pika.BasicProperties(message_id=message_id))
+                return next(deliveries)[0].delivery_tag
+
+            tag = deliver("before")
+            next_step("delivered")
+            broker.process.send_signal(signal.SIGSTOP)
+            time.sleep(10.5)
+            broker.process.send_signal(signal.SIGCONT)
+            assert "stopped" in next_step("node_missing")["reason"]
+            deliver("after")
+            channel.basic_ack(tag)
+            assert next_step("acked")["message_id"] == "before"
+        finally:
+            process.terminate()

@@ -40,6 +40,7 @@ pub struct Trace {
     pub permissions: Permissions,
     /// The time of a turn is too coarse, and may be earlier than a cause on another reactor.
     pub clock: Box<dyn Fn() -> Time + Send + Sync>,
+    /// The number of the next sighting.
     pub sightings: AtomicU64,
 }
 
@@ -176,5 +177,37 @@ impl Tracer {
         for followed in self.take_up_to(Awaited::Proposal(queue), u64::MAX) {
             self.wait_for(Awaited::Write(queue), write, followed);
         }
+    }
+
+    /// What a leader has not committed by its end may be lost, so a commit in a later term says nothing about it.
+    pub fn on_leadership_ended(&mut self, queue: QueueId) {
+        for what in [Awaited::Proposal(queue), Awaited::Commit(queue)] {
+            self.take_up_to(what, u64::MAX);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::test_key;
+
+    #[test]
+    fn a_commit_in_a_later_term_replicates_nothing_of_an_earlier_one() {
+        let trace = Arc::new(Trace {
+            id: 1,
+            vhost: test_key(0),
+            filter: Filter::parse(&[]).unwrap(),
+            permissions: Box::new(|_, _| true),
+            clock: Box::new(|| Time::EARLIEST),
+            sightings: 0.into(),
+        });
+        let (mut tracer, queue) = (Tracer::default(), QueueId(1));
+        tracer.collect(trace.clone(), Time::EARLIEST);
+        tracer.wait_for(Awaited::Commit(queue), 5, Followed(vec![(trace.clone(), 0)]));
+        tracer.on_leadership_ended(queue);
+        tracer.wait_for(Awaited::Commit(queue), 7, Followed(vec![(trace, 1)]));
+        tracer.on_done(Awaited::Commit(queue), 7, &Action::Replicated);
+        assert_eq!(Vec::from_iter(tracer.end(1).steps.iter().map(|step| step.sighting)), [1]);
     }
 }

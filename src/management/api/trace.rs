@@ -59,8 +59,11 @@ pub async fn own_part(request: &ApiRequest, id: u64, conditions: &[String], is_l
     let (vhost, user, clock) = (request.vhost(&request.node.catalog())?.0, request.user.clone(), request.node.clock);
     let permissions: Permissions =
         Box::new(move |catalog, check| catalog.authorizer(vhost, &user.name, user.token.as_deref()).is_ok_and(check));
-    let (filter, clock) = (Filter::parse(conditions).map_err(Error::bad)?, Box::new(move || clock.now()));
-    part::collect(&request.node, Trace { id, vhost, filter, permissions, clock, sightings: 0.into() }, is_last).await
+    let filter = Filter::parse(conditions).map_err(Error::bad)?;
+    // A trace that begins again after its lease ran out must not reuse the numbers that channels still hold.
+    let sightings = clock.now().0.into();
+    let trace = Trace { id, vhost, filter, permissions, clock: Box::new(move || clock.now()), sightings };
+    part::collect(&request.node, trace, is_last).await
 }
 
 struct Session {

@@ -391,6 +391,7 @@ impl QueueActor {
         self.copy.take().into_iter().for_each(|copy| copy.end(&mut self.info, cx));
         if let Some(recorder) = &mut self.info.recorder {
             recorder.end(&mut cx.services.recorders, &mut cx.shard.outboxes);
+            cx.shard.tracer.on_leadership_ended(self.info.id);
         }
         cx.services.timers.disarm(self.info.key, &mut self.armed);
         self.info.retire_ids(&mut cx.services.ids);
