@@ -236,9 +236,9 @@ impl<I: Io> EventLoop<I> {
         }
         leftover |= self.flush().1;
         if let Some(batch) = batch {
+            self.submitted = self.io.now();
             self.storage.submit(batch);
             self.io.wake_storage();
-            self.submitted = self.io.now();
         }
         while let Some(migrating) = self.shard.next_migrating() {
             self.detach(migrating);
@@ -336,11 +336,15 @@ impl<I: Io> EventLoop<I> {
     fn receive_storage_result(&mut self, now: Time) {
         if let Some((batch, took)) = self.storage.take_result() {
             self.last_traffic = now;
-            // Unlike `took`, this includes the wait for a sync of the store's own upkeep.
-            if took.is_some() && now - self.submitted >= WAIT_MIN {
-                self.stalls.report(Stall::new(self.submitted, now, Cause::SlowSync { reactor: Some(self.index) }));
+            if let Some(took) = took {
+                self.shard.meters().syncs.saturating_record(took.as_nanos() as u64);
+                // `took` leaves out the wait for a sync of the store's own upkeep, and `now` is only the turn's start.
+                let ended = now.max(self.submitted + took);
+                if ended - self.submitted >= WAIT_MIN {
+                    let cause = Cause::SlowSync { reactor: Some(self.index) };
+                    self.stalls.report(Stall::new(self.submitted, ended, cause));
+                }
             }
-            took.inspect(|took| self.shard.meters().syncs.saturating_record(took.as_nanos() as u64));
             self.shard.finish_batch(batch);
         }
         while let Some(answer) = self.storage.take_answer() {
