@@ -161,3 +161,26 @@ def test_an_alarm_is_listed_while_it_lasts(start):
     assert broker.list("stalls", "--name", "alarm", "--since", "1s") != broker.list("stalls", "--until", "1h") == []
     assert get(broker, "api/stalls?since=noon").status_code == 400
     assert "no vhost" in refusal(broker.attempt("list", "stalls", "--vhost", "/"))
+
+
+def test_the_historys_table_shows_a_slow_disk_and_a_pause(start, delays):
+    broker = start(env=delays.env)
+
+    def worst_seconds(column):
+        heading, *rows = (line.split() for line in broker.admin("list", "history", "--since", "10m").splitlines())
+        cells = [row[heading.index(column)] for row in rows]
+        return max((float(cell) / 1e6 for cell in cells if cell != "-"), default=0)
+
+    until(lambda: broker.list("history"))
+    with broker.connect() as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        channel.queue_declare("orders", durable=True)
+        delays.slow_disk.touch()
+        channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
+        delays.slow_disk.unlink()
+        until(lambda: min(worst_seconds("confirm.p99"), worst_seconds("sync.max")) >= 0.2)
+    with load(broker):
+        broker.process.send_signal(signal.SIGSTOP)
+        hold_stopped(broker, PAUSE)
+        until(lambda: worst_seconds("socket_to_socket.max") > PAUSE - 0.05)
