@@ -5,7 +5,6 @@ import argparse
 import json
 import random
 import re
-import resource
 import signal
 import tempfile
 import time
@@ -364,8 +363,7 @@ def main() -> None:
     # The load is made here, so leveret-bench need not be built.
     flags.bench = flags.bench or Path("leveret-bench")
     setup = rig.prepare(flags)
-    _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors_max, descriptors_max))
+    rig.raise_descriptor_limit()
 
     rows = []
     sizes, layouts = [flags.size] if flags.size else list(DIVISORS), [flags.reactors] if flags.reactors else [1, 2]

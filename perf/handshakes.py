@@ -1,6 +1,5 @@
 """A crowd of TLS clients that connect all at once, as they do after a network fault."""
 
-import resource
 import selectors
 import socket
 import ssl
@@ -8,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rig import Failure
+from rig import Failure, raise_descriptor_limit
 
 PROTOCOL_HEADER = b"AMQP\0\0\x09\x01"
 TIMEOUT_SECONDS = 30
@@ -37,8 +36,7 @@ class Client:
 class Crowd:
     def __init__(self, uri: str, ca: Path, size: int) -> None:
         """Computes each client's first message now, so that they can all be sent within milliseconds."""
-        _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors_max, descriptors_max))
+        raise_descriptor_limit()
         parts, context = urlsplit(uri), ssl.create_default_context(cafile=ca)
         self.address = (parts.hostname, parts.port)
         self.clients = [Client(context, parts.hostname) for _ in range(size)]

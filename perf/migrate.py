@@ -85,7 +85,7 @@ def fill(uri: str, vhost: str, name: str, count: int) -> None:
             waiting = set(range(first + 1, last + 1))
             while waiting:
                 reply = connection.receive()
-                if reply.id != (60, 80):
+                if reply.id != amqp.ACK:
                     raise Failure(f"the old broker refused a message for {name}")
                 tag, is_multiple = reply.tag_and_flag()
                 waiting = {it for it in waiting if it > tag} if is_multiple else waiting - {tag}
@@ -115,7 +115,8 @@ def check(broker: Broker, vhost: str, name: str, kind: str, count: int) -> int:
 
 
 def arrived(broker: Broker) -> int:
-    return sum(queue["messages"] for queue in json.loads(broker.request("/api/queues?columns=messages")))
+    """A queue that is still being made has no figures."""
+    return sum(queue.get("messages", 0) for queue in json.loads(broker.request("/api/queues?columns=messages")))
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 """Checks that time and memory grow in proportion, from a usual size to ten times that. Each run has a new broker."""
 
 import random
-import resource
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -77,8 +76,7 @@ def main() -> None:
     if unknown := [name for name in flags.dimensions if name not in DIMENSIONS]:
         parser.error(f"there is no dimension {unknown[0]!r}; choose from {', '.join(DIMENSIONS)}")
     setup = rig.prepare(flags)
-    _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors_max, descriptors_max))
+    rig.raise_descriptor_limit()
 
     rows, faults = [["What", "Count", "Seconds", "Broker CPU seconds", "Peak MiB gained", "Bytes each"]], []
     for name in flags.dimensions or DIMENSIONS:

@@ -2,7 +2,6 @@
 """Runs the jobs that could stall a reactor, and reports its longest turn in each. Each job has a new broker."""
 
 import json
-import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -112,8 +111,7 @@ def main() -> None:
         parser.error(f"there is no job {unknown[0]}")
     jobs = {title: job for title, job in JOBS.items() if job.__name__ in (flags.jobs or names)}
     setup = rig.prepare(flags)
-    _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors_max, descriptors_max))
+    rig.raise_descriptor_limit()
     heading = ["Job", "Turns over 250 µs of CPU", "Longest, µs of CPU", "Activity"]
     print(rig.markdown([heading, *([title, *measure(setup, job)] for title, job in jobs.items())]))
     print("\nA reactor remembers its last 64 long turns.")
