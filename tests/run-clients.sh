@@ -3,6 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# The settings of the user's own broker, such as its data directory, must not reach those of the tests.
+for name in "${!LEVERET_@}" "${!RABBITMQ_@}"; do
+  [[ $name == LEVERET_BIN ]] || unset "$name"
+done
+
 declare -A pytest_folders=(
   [amqp]=tests/conformance/amqp
   [management]=tests/conformance/management

@@ -24,10 +24,15 @@ pub enum Stop {
     Kill = libc::SIGKILL as isize,
 }
 
-/// The command, kept away from the user's own data and from the layout of an enclosing test run.
+/// The command, kept away from the user's own data and settings, and from the layout of an enclosing test run.
 pub fn leveret(home: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_leveret"));
-    command.env("XDG_DATA_HOME", home).env_remove("LEVERET_PLACEMENT").stdin(Stdio::null()).stdout(Stdio::piped());
+    for (name, _) in std::env::vars_os() {
+        if ["LEVERET_", "RABBITMQ_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command.env("XDG_DATA_HOME", home).stdin(Stdio::null()).stdout(Stdio::piped());
     command
 }
 
