@@ -50,6 +50,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} stalls for over 5 % of the time ({{ $labels.cause }}). See `leveret list stalls`."
+      - alert: LeveretAuditLinesDropped
+        expr: increase(leveret_log_lines_dropped_total{kind="audit"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} dropped lines of its audit trail, since its log is not being read."
       - alert: LeveretFailedLogins
         expr: sum by (instance) (increase(rabbitmq_auth_attempts_failed_total[5m])) > 20
         labels: {severity: warning}
