@@ -25,7 +25,10 @@ REFUSED = "perf could not record; see `sysctl kernel.perf_event_paranoid`, and r
 @contextmanager
 def recording(pid: int, data: Path, delay_seconds: float = 0) -> Iterator["subprocess.Popen[bytes]"]:
     command = f"perf record --quiet --call-graph dwarf --freq {SAMPLES_PER_SECOND} --pid {pid}".split()
-    with subprocess.Popen([*command, "--delay", f"{delay_seconds * 1000:.0f}", "--output", data]) as perf:
+    # perf refuses a delay of 0.
+    if delay_seconds:
+        command += ["--delay", f"{delay_seconds * 1000:.0f}"]
+    with subprocess.Popen([*command, "--output", data]) as perf:
         try:
             yield perf
             if perf.poll():

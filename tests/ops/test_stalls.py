@@ -3,11 +3,15 @@
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 
 import pika
 import pytest
@@ -17,6 +21,7 @@ from delays import Delays
 from running import PATIENCE, refusal
 
 PAUSE = 0.3
+PERF = Path(__file__).parents[2] / "perf"
 
 
 @pytest.fixture
@@ -184,3 +189,16 @@ def test_the_historys_table_shows_a_slow_disk_and_a_pause(start, delays):
         broker.process.send_signal(signal.SIGSTOP)
         hold_stopped(broker, PAUSE)
         until(lambda: worst_seconds("socket_to_socket.max") > PAUSE - 0.05)
+
+
+def test_the_profiler_attaches_to_a_running_broker(broker, tmp_path):
+    probe = ["perf", "record", "--output", tmp_path / "probe.data", "true"]
+    if not shutil.which("perf") or subprocess.run(probe, capture_output=True, check=False).returncode:
+        pytest.skip("perf cannot record here")
+    # Drawing is left out, since perf takes minutes to name the inlined functions of a debug build.
+    data = tmp_path / "broker.data"
+    record = f"import flame; flame.record_running({broker.process.pid}, 2, flame.Path({str(data)!r}))"
+    with load(broker):
+        subprocess.run([sys.executable, "-c", record], cwd=PERF, check=True, timeout=PATIENCE)
+    threads = ["perf", "script", "--hide-call-graph", "--fields", "comm", "--input", data]
+    assert "reactor" in subprocess.check_output(threads, text=True, timeout=PATIENCE)
