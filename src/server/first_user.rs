@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::Error;
-use crate::catalog::{Change, Definition, Hashing, Password, Pattern, Permission, User, Vhost};
+use super::{Error, text_file};
+use crate::catalog::{Change, Definition, Hashing, Password, Permission, User, Vhost};
 
 #[derive(Clone)]
 pub struct FirstUser {
@@ -26,6 +26,17 @@ impl fmt::Debug for FirstUser {
 }
 
 impl FirstUser {
+    /// They count, since they may be meant. More often they come from a file, and nobody can see why the login fails.
+    fn warn_of_stray_characters(&self) {
+        for (part, text) in [("name", &self.name), ("password", &self.password)] {
+            if text.trim() != text || text.contains(char::is_control) || text_file::is_in_quotes(text) {
+                tracing::warn!(
+                    "the default user's {part} has spaces or quotes around it, or a line break, and they are part of it"
+                );
+            }
+        }
+    }
+
     /// The definitions that make this user an administrator with every permission on its vhost. There are none if
     /// the `existing` changes have left a user.
     pub fn definitions<'a>(&self, existing: impl Iterator<Item = &'a Change>) -> Result<Vec<Definition>, Error> {
@@ -47,20 +58,14 @@ impl FirstUser {
             return Ok(Vec::new());
         }
 
+        self.warn_of_stray_characters();
         let salt = getrandom::u32().map_err(Error::new)?.to_be_bytes();
         let password = Password::new(Hashing::Sha256, salt, self.password.as_bytes());
         let tags = vec!["administrator".into()];
         let user = User { name: self.name.as_str().into(), password, tags, ..User::default() };
         let description = "Default virtual host".into();
         let vhost = Vhost { name: self.vhost.as_str().into(), description, ..Vhost::default() };
-        let all = Pattern::new(".*").map_err(Error::new)?;
-        let permission = Permission {
-            vhost: vhost.name.clone(),
-            user: user.name.clone(),
-            configure: all.clone(),
-            write: all.clone(),
-            read: all,
-        };
+        let permission = Permission::for_everything(vhost.name.clone(), user.name.clone());
         let vhost = (!has_vhost).then(|| Definition::Vhost(vhost.into()));
         let rest = [Definition::User(user.into()), Definition::Permission(permission.into())];
         Ok(vhost.into_iter().chain(rest).collect())
