@@ -3,11 +3,15 @@
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 
 import pika
 import pytest
@@ -17,6 +21,7 @@ from delays import Delays
 from running import PATIENCE, refusal
 
 PAUSE = 0.3
+PERF = Path(__file__).parents[2] / "perf"
 
 
 @pytest.fixture
@@ -161,3 +166,39 @@ def test_an_alarm_is_listed_while_it_lasts(start):
     assert broker.list("stalls", "--name", "alarm", "--since", "1s") != broker.list("stalls", "--until", "1h") == []
     assert get(broker, "api/stalls?since=noon").status_code == 400
     assert "no vhost" in refusal(broker.attempt("list", "stalls", "--vhost", "/"))
+
+
+def test_the_historys_table_shows_a_slow_disk_and_a_pause(start, delays):
+    broker = start(env=delays.env)
+
+    def worst_seconds(column):
+        heading, *rows = (line.split() for line in broker.admin("list", "history", "--since", "10m").splitlines())
+        cells = [row[heading.index(column)] for row in rows]
+        return max((float(cell) / 1e6 for cell in cells if cell != "-"), default=0)
+
+    until(lambda: broker.list("history"))
+    with broker.connect() as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        channel.queue_declare("orders", durable=True)
+        delays.slow_disk.touch()
+        channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
+        delays.slow_disk.unlink()
+        until(lambda: min(worst_seconds("confirm.p99"), worst_seconds("sync.max")) >= 0.2)
+    with load(broker):
+        broker.process.send_signal(signal.SIGSTOP)
+        hold_stopped(broker, PAUSE)
+        until(lambda: worst_seconds("socket_to_socket.max") > PAUSE - 0.05)
+
+
+def test_the_profiler_attaches_to_a_running_broker(broker, tmp_path):
+    probe = ["perf", "record", "--output", tmp_path / "probe.data", "true"]
+    if not shutil.which("perf") or subprocess.run(probe, capture_output=True, check=False).returncode:
+        pytest.skip("perf cannot record here")
+    # Drawing is left out, since perf takes minutes to name the inlined functions of a debug build.
+    data = tmp_path / "broker.data"
+    record = f"import flame; flame.record_running({broker.process.pid}, 2, flame.Path({str(data)!r}))"
+    with load(broker):
+        subprocess.run([sys.executable, "-c", record], cwd=PERF, check=True, timeout=PATIENCE)
+    threads = ["perf", "script", "--hide-call-graph", "--fields", "comm", "--input", data]
+    assert "reactor" in subprocess.check_output(threads, text=True, timeout=PATIENCE)
