@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn publishes_keep_their_times_in_whatever_order_they_finish() {
         let (mut times, mut seen) = (PublishTimes::default(), Vec::new());
-        [(1, 2, 10), (3, 3, 20), (6, 1, 20), (7, 2, 30)].into_iter().for_each(|(first, count, time)| {
+        [(1, 2, 10), (3, 3, 20), (6, 1, 20), (7, 1, 30), (8, 1, 30)].into_iter().for_each(|(first, count, time)| {
             times.add(numbers(first, count), Time(time));
         });
         for (first, count, waiting) in [(5, 3, 5), (1, 4, 1), (8, 1, 0)] {

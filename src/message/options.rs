@@ -54,7 +54,7 @@ impl<'a> PublishedProperties<'a> {
 }
 
 /// How a message is to be enqueued.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Eq)]
 pub struct PublishOptions {
     pub expiration: Option<Expiration>,
     pub priority: u8,
@@ -62,6 +62,19 @@ pub struct PublishOptions {
     /// Only to be taken if a consumer can have it now. It is a flag of the publish, and no property.
     pub immediate: bool,
     pub id_check: IdCheck,
+}
+
+/// It runs for each message, and a derived one is not always inlined.
+impl PartialEq for PublishOptions {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let Self { expiration, priority, persistent, immediate, id_check } = *self;
+        expiration == other.expiration
+            && priority == other.priority
+            && persistent == other.persistent
+            && immediate == other.immediate
+            && id_check == other.id_check
+    }
 }
 
 /// What a queue that has a de-duplication window does with a message's id.

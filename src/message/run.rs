@@ -105,9 +105,11 @@ impl Run {
         self.first.iter().chain(self.others())
     }
 
-    #[inline]
+    /// A sum over [`Run::iter`] would cost a run of one about 25 instructions more.
+    #[inline(always)]
     pub fn memory_bytes(&self) -> usize {
-        self.iter().map(Message::memory_bytes).sum()
+        let first = self.first.as_ref().map_or(0, Message::memory_bytes);
+        if self.rest.is_none() { first } else { first + self.others().map(Message::memory_bytes).sum::<usize>() }
     }
 
     #[inline]
