@@ -62,6 +62,13 @@ def test_returned_refused_and_http_publishes_are_listed(admin, vhost):
     has(rows["full"], {"reason": "refused", "returned": False, "queue": "full", "headers": None})
 
 
+def test_a_refused_http_publish_is_listed(admin, vhost):
+    vhost.queue("full", {"x-max-length": 0, "x-overflow": "reject-publish"})
+    body = {"routing_key": "full", "payload": "m", "properties": {"message_id": "1"}}
+    assert admin.status("POST", vhost.path("exchanges", "amq.default", "publish"), body) == 400
+    has(drops(vhost, 1)["full"], {"reason": "refused", "queue": "full", "message_id": "1"})
+
+
 def test_small_headers_are_kept_for_those_who_may_read(vhost, make_user):
     vhost.send("small", "m", exchange="amq.headers", headers={"kind": "report", "size": 3})
     vhost.send("large", "m", exchange="amq.headers", headers={"kind": "x" * 5000})

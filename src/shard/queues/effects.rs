@@ -96,8 +96,8 @@ impl<const MAY_LEAD: bool> QueueEffects for Effects<'_, MAY_LEAD> {
     }
 
     fn turned_away(&mut self, message: &Message, origin: Origin) {
-        // A dead letter's own queue lists it, and a repair keeps its message.
-        if let (Origin::Channel(..), Some(record)) = (origin, self.shard.catalog.queues.get(self.info.key)) {
+        // A dead letter's own queue lists it.
+        if let Some(record) = self.shard.catalog.queues.get(self.info.key).filter(|_| !origin.is_republish()) {
             let cause = DropCause::in_queue("refused", Some(self.info.definition.name.clone()));
             self.shard.note_drop(record.vhost, cause, message.envelope(), None);
         }
