@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use super::report::{Sample, sample_queues};
 use super::{ExternalCommand, Shard};
 use crate::amqp::frame::{Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::*;
@@ -133,6 +134,24 @@ fn a_cancel_that_deletes_its_queue_is_answered_behind_the_last_deliveries() {
     shards.run(Some((2, 1)));
     shards.run(None);
     assert_eq!(shards.take_methods(id), [BasicDeliver::ID, BasicCancelOk::ID]);
+}
+
+#[test]
+fn a_deleted_queue_leaves_no_sample_for_one_that_takes_its_index_on_another_reactor() {
+    let mut shards = Shards::new();
+    let (first, second) = (shards.connect(0), shards.connect(1));
+    for (id, is_deleted) in [(first, true), (second, false)] {
+        shards.send(id, QueueDeclare { queue: b"q", ..Default::default() });
+        shards.run(None);
+        assert!(shards.publish(Envelope { routing_key: b"q", properties: &[0, 0], ..Envelope::default() }).1.unwrap());
+        if is_deleted {
+            shards.send(id, QueueDelete { queue: b"q", ..Default::default() });
+            shards.run(None);
+        }
+    }
+    let mut samples = Vec::new();
+    shards.0.iter_mut().for_each(|shard| assert_eq!(sample_queues(shard, 0, &mut samples), None));
+    assert!(matches!(samples[..], [Sample::Queue { ready: 1, .. }]));
 }
 
 #[test]

@@ -148,10 +148,12 @@ def test_history_covers_the_users_vhosts(admin, vhost, make_vhost, make_user):
 
     def moving():
         vhost.send("q", "m")
-        return [sample for sample in admin.get(vhost.path("history")) if sample["rates"]["publish"] > 0]
+        # Reactors are read in turn, so one sample may have a publish and only the next its queue's depth.
+        return [
+            it for it in admin.get(vhost.path("history")) if it["rates"]["publish"] > 0 and it["messages_ready"] > 0
+        ]
 
     sample = eventually(moving)[0]
-    assert sample["messages_ready"] > 0
     has(sample["reactors"][0], {"busy": NUMBER, "turn": SUMMARY})
     [seen, *_] = outsider.api.get("history", since=sample["timestamp"] - 1)
     has(seen, {"timestamp": sample["timestamp"], "messages_ready": 0, "rates": {"publish": 0}})

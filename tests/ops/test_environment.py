@@ -25,7 +25,7 @@ def check(home, config="", env=None):
     return leveret("--check", *broker_flags(home, config), env=env)
 
 
-@pytest.mark.parametrize("key", packaged_keys())
+@pytest.mark.parametrize("key", list(packaged_keys()))
 def test_every_key_is_read_from_its_variable(tmp_path, key):
     variable = f"LEVERET_{key.upper()}"
     assert f"{variable} is not UTF-8" in refusal(check(tmp_path, env={variable: "\udcff"}))

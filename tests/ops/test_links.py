@@ -329,6 +329,13 @@ def test_events_that_rabbitmq_misses_or_repeats(start_site):
     listener.consume(listener.queue(name="events"), no_ack=True)
     for key in ("connection.created", "consumer.deleted", "queue.purged", "queue.deleted", "exchange.created"):
         listener.bind("events", "amq.rabbitmq.event", key)
+
+    def events_until_now():
+        site.ch.exchange()
+        return list(iter(lambda: (it := listener.delivery()).routing_key != "exchange.created" and it, False))
+
+    # An event is published a moment after it happens, so those of the connections above may find the bindings.
+    events_until_now()
     ch = site.channel()
     assert isinstance(listener.delivery().headers["client_properties"]["capabilities"], dict)
     ch.call("queue.purge", queue=fill(ch, "q", numbered(2)))
@@ -338,8 +345,7 @@ def test_events_that_rabbitmq_misses_or_repeats(start_site):
     site.ch.consume("q", "orphaned")
     site.api("DELETE", "queues/%2F/q")
     site.ch.expect("basic.cancel")
-    site.ch.exchange(name="last")
-    events = list(iter(lambda: (it := listener.delivery()).routing_key != "exchange.created" and it, False))
+    events = events_until_now()
     seen = [(it.routing_key, it.headers.get("consumer_tag", it.headers.get("messages", ""))) for it in events]
     expected = [("queue.purged", 2), ("queue.purged", 0), ("queue.deleted", "")]
     expected += [("consumer.deleted", "closed"), ("consumer.deleted", "orphaned")]

@@ -192,10 +192,8 @@ pub async fn get(request: ApiRequest) -> Reply {
                 .reactors
                 .send_to_shard(queue.reactor, ExternalCommand::Settle { queue: queue.key, consumer, settlement });
         }
-        // A later request reads the counts on another link. This answer shows that the home has settled by then.
-        if request.node.definition(queue).is_ok_and(|queue| !queue.is_local()) {
-            let _ = request.node.ask_queue(queue, Request::Count).await;
-        }
+        // A later request may reach the queue by another way. This answer shows that it has settled by then.
+        let _ = request.node.ask_queue(queue, Request::Count).await;
     }
     let describe = |(delivery, remaining): &(Delivery, u32)| {
         let mut message = Fields::all(|out| {

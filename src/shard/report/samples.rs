@@ -114,13 +114,16 @@ pub fn sample_queues(shard: &mut Shard, mut from: usize, out: &mut Vec<Sample>) 
         let index = shard.context.meters.changed_queues.next(from)?;
         shard.context.meters.changed_queues.remove(index);
         (from, spent) = (index + 1, spent + 1);
-        let Some((key, _)) = shard.context.catalog.queues.at(index) else { continue };
+        let Some((key, record)) = shard.context.catalog.queues.at(index) else { continue };
+        let is_elsewhere = record.definition.reactor() != shard.context.reactor();
         let (depth, stats, backlog, lag) = match shard.queues.get_mut(key) {
             Some(actor) => {
                 actor.has_changed = false;
                 spent += queue_cost(actor.collect_times(&mut shard.context), 0);
                 (actor.queue.depth(shard.context.now), actor.info.stats, actor.backlog, actor.queue.lag(0))
             }
+            // The queue that changed has been deleted, and one on another reactor has its index.
+            None if is_elsewhere => continue,
             // This node no longer leads it.
             None => (Depth::default(), MessageStats::default(), BacklogTime::default(), Lag::NONE),
         };
