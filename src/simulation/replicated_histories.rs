@@ -9,6 +9,7 @@ use super::operator::Purpose;
 use super::topology::SINK;
 use super::world::World;
 use crate::amqp::TableBuilder;
+use crate::amqp::method::{TxCommit, TxCommitOk, TxSelect, TxSelectOk};
 use crate::catalog::{ApplyTo, Definition, DefinitionCommand, Pattern, Policy};
 use crate::cluster::LinkKind;
 use crate::seeded::seeds;
@@ -156,6 +157,25 @@ fn sessions_that_answer_nothing_do_not_prolong_a_publishers_wait() {
         assert!(!world.clients.iter().any(|client| client.is_waiting()));
         assert_eq!(world.context.history.publishes[id].confirmed_at, None);
         world.finish_cluster();
+    });
+}
+
+#[test]
+fn a_stop_does_not_wait_for_a_leader_anew_for_each_window_of_a_commit() {
+    run(|seed| {
+        let mut world = mirrored_sink(seed);
+        let name = world.context.topology.queues[SINK].name.clone();
+        let session =
+            world.open_with(1, |channel, out, context| channel.request(TxSelect {}, TxSelectOk::ID, out, context));
+        for _ in 0..600 {
+            world.send_publish(session, &name, 1000);
+        }
+        world.pass(1000);
+        [0, 2].into_iter().for_each(|node| world.cut_power(node));
+        world.send(session, |channel, out, context| channel.request(TxCommit {}, TxCommitOk::ID, out, context));
+        world.pass(100);
+        assert!(world.clients.iter().any(|client| client.is_waiting()));
+        world.stop_nodes(Nodes::only(1));
     });
 }
 

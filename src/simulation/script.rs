@@ -84,10 +84,15 @@ impl World {
 
     /// Connects, and opens a channel with confirms.
     pub fn open(&mut self, node: usize) -> Session {
+        self.open_with(node, Channel::select_confirms)
+    }
+
+    /// `select` chooses the channel's mode.
+    pub fn open_with(&mut self, node: usize, select: impl FnOnce(&mut Channel, &mut Vec<u8>, &mut Context)) -> Session {
         self.connect(node, 0);
         let (client, context) = (self.clients.last_mut().unwrap(), &mut self.context);
         let mut channel = Channel::open_plain(node, 1, &mut client.unsent, context);
-        channel.select_confirms(&mut client.unsent, context);
+        select(&mut channel, &mut client.unsent, context);
         channel.may_be_closed = true;
         let session = Session(channel.channel_id);
         client.channels.insert(1, channel);

@@ -22,6 +22,9 @@ use crate::time::Time;
 
 /// Commands wait this long for a leader, or for the next news that the queue is being copied into its group.
 const SEARCH_MAX: Duration = Duration::from_secs(30);
+/// The same on a node that is stopping, once a search has failed. Back-pressure lets a large commit through one window at a
+/// time, and a full wait for each would hold up the stop.
+const REPEATED_STOPPING_SEARCH_MAX: Duration = Duration::from_millis(10);
 /// After this, new dead letters are refused, and those that are kept no longer count as under way.
 const DEAD_LETTER_WAIT_MAX: Duration = Duration::from_secs(2);
 /// A node has this long to answer. It is more than a member holds a question.
@@ -322,7 +325,8 @@ impl ProxyActor {
         if let State::Opening { until, .. } | State::Waiting { until } = &mut self.state
             && cx.shard.is_stopping
         {
-            *until = (*until).min(now + STOPPING_SILENCE_MAX);
+            let wait = if self.has_given_up_in_stop { REPEATED_STOPPING_SEARCH_MAX } else { STOPPING_SILENCE_MAX };
+            *until = (*until).min(now + wait);
         }
         let is_succeeded = self.state.has_session() && self.review_succession(cx);
         if is_succeeded || matches!(self.state, State::Waiting { until } if now >= until) {
@@ -355,6 +359,7 @@ impl ProxyActor {
             }
             State::Opening { until, has_asked } if now >= until => {
                 self.give_up(cx);
+                self.has_given_up_in_stop = cx.shard.is_stopping;
                 self.state = State::Opening { until: Time::NEVER, has_asked };
                 return self.review_following(cx);
             }

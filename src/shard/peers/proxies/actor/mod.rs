@@ -89,6 +89,8 @@ pub struct ProxyActor {
     paused: PausedPublishers,
     /// The channels that have a note of it for their next fences.
     unfenced: HashSet<ChannelId>,
+    /// A search for its queue's leader has failed since the node began to stop.
+    has_given_up_in_stop: bool,
     last_used: Option<Time>,
     armed: Time,
 }
@@ -112,6 +114,7 @@ impl ProxyActor {
             credited: 0,
             paused: PausedPublishers::new(PauseReason::Backlog),
             unfenced: HashSet::default(),
+            has_given_up_in_stop: false,
             last_used: None,
             armed: Time::NEVER,
         }
