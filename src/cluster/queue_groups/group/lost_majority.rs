@@ -61,6 +61,9 @@ impl Group {
                 return Some(Remedy::BecomeOnlyVoter);
             } else if chosen != own && is_member {
                 return Some(Remedy::GiveUpId);
+            } else if self.applicants.iter().any(|it| it.node == chosen && it.former.is_some()) {
+                // That node goes on whoever has the best copy, and two must never do so.
+                return is_last.then_some(Remedy::AwaitOperator);
             }
         }
         match (is_last && self.are_all_copies_here()).then(|| self.has_best_copy(own)) {

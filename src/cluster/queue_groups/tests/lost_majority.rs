@@ -108,6 +108,19 @@ fn the_operator_chooses_the_copy_that_goes_on_by_removing_all_other_members() {
     }
 }
 
+/// Of equal logs, that on the highest node would otherwise go on too.
+#[test]
+fn the_best_copy_yields_to_the_one_that_the_operator_has_chosen() {
+    let mut world = led(3, 3, false);
+    world.run(millis(1000), false);
+    (0..3).for_each(|node| (world.nodes[node].member, _) = (MemberId(world.next_id()), world.kill(node)));
+    world.change_rows(|row| row.wanted = vec![number(0)]);
+    (0..3).for_each(|node| world.start(node));
+    world.time_to_confirm(&[0]);
+    world.check_at_rest();
+    assert_eq!(world.only_voters, QUEUES);
+}
+
 /// The loss comes at each step from the learner's snapshot to its promotion.
 #[test]
 fn a_group_that_grows_from_two_to_three_outlives_the_loss_of_either_voter() {

@@ -70,6 +70,8 @@ pub struct World {
     pub leaderships: usize,
     pub messages: usize,
     pub calls_for_operator: usize,
+    /// How often a member has started its group anew.
+    pub only_voters: usize,
 }
 
 impl World {
@@ -109,6 +111,7 @@ impl World {
             leaderships: 0,
             messages: 0,
             calls_for_operator: 0,
+            only_voters: 0,
         };
         (0..nodes).for_each(|node| world.start(node));
         world
@@ -286,7 +289,8 @@ impl World {
                     }
                 }
                 Output::MajorityLost(..) => self.calls_for_operator += 1,
-                Output::LeaderChanged(_) | Output::BecameOnlyVoter(_) | Output::Answer(..) => {}
+                Output::BecameOnlyVoter(_) => self.only_voters += 1,
+                Output::LeaderChanged(_) | Output::Answer(..) => {}
             }
         }
     }
