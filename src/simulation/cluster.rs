@@ -18,9 +18,9 @@ use crate::shard::inspect;
 
 /// The scheduler may keep a thread waiting for this long, which must cost no lease.
 const UNFAIRNESS_MAX: Duration = Duration::from_millis(200);
-/// The longest that a client may hear nothing. A silent link is closed after 10 s, and a proxy then looks for its queue's
-/// leader for 30 s, by a clock that may be slow.
-const ANSWER_TIME_MAX: Duration = Duration::from_secs(43);
+/// The longest that a client may hear nothing. A redeclare waits for the definitions' release until the lease has run out,
+/// which takes 3 s, and for 10 s more. A proxy then looks for its queue's leader for 30 s. Its clock may be 5 % slow.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(46);
 
 #[derive(Clone, Copy, Debug)]
 enum ClusterEvent {
