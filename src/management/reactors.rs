@@ -132,9 +132,9 @@ impl Reactors {
         step: impl Fn(&Shard, C) -> Slice<T, C> + Clone + Send + 'static,
         mut take: impl FnMut(T),
     ) -> Result<()> {
-        let mut next = Some(C::default());
+        let (mut next, mut slices) = (Some(C::default()), self.priority.slices());
         while let Some(cursor) = next {
-            self.priority.give_way().await;
+            slices.step().await;
             let step = step.clone();
             let slice = self.visit(reactor, move |shard| step(shard, cursor)).await?;
             slice.items.into_iter().for_each(&mut take);

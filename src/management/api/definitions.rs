@@ -1,6 +1,7 @@
 //! The routes that export and import definitions files. The work is done in [`definitions`].
 
 use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use bytes::Bytes;
 use memchr::memmem;
 use serde_json::json;
@@ -17,8 +18,8 @@ pub async fn export(request: ApiRequest) -> Reply {
         (Some(_), catalog) => definitions::export::vhost(request.vhost(catalog)?.1, catalog),
         (None, catalog) => definitions::export::all(catalog),
     };
-    // A large file would hold up every other request.
-    tokio::task::spawn_blocking(move || ok(file.into_json())).await.map_err(Error::internal)?
+    let text = file.into_text(request.node.reactors.priority.slices()).await;
+    Ok(([(CONTENT_TYPE, "application/json")], text).into_response())
 }
 
 /// The body, or the part named `file` if it is an upload from a form.

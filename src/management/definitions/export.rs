@@ -9,6 +9,7 @@ use super::write;
 use crate::amqp::Name;
 use crate::catalog::{Binding, Catalog, Exchange, Queue, VhostRecord};
 use crate::management::http::fields::Fields;
+use crate::management::priority::Slices;
 use crate::management::product::{PRODUCT, RABBITMQ_VERSION, VERSION};
 
 /// A file whose long lists are not written yet. That takes a while, and needs no catalog.
@@ -21,17 +22,36 @@ pub struct File {
 }
 
 impl File {
-    pub fn into_json(self) -> Value {
-        let mut file = self.rest;
-        file["queues"] = entries(self.queues.iter(), |it, out| write::queue(it, out));
-        file["exchanges"] = entries(self.exchanges.iter(), |it, out| write::exchange(it, out));
-        file["bindings"] = entries(self.bindings.iter(), |it, out| write::binding(it, out));
-        if !self.names_vhosts {
-            let lists = file.as_object_mut().into_iter().flat_map(|file| file.values_mut());
-            let entries = lists.filter_map(Value::as_array_mut).flatten().filter_map(Value::as_object_mut);
-            entries.for_each(|entry| drop(entry.remove("vhost")));
+    /// It lets other requests in meanwhile. A thread of its own would compete with them for their core.
+    pub async fn into_text(self, mut slices: Slices<'_>) -> Vec<u8> {
+        let Self { mut rest, queues, exchanges, bindings, names_vhosts } = self;
+        let finish = |entry: &mut Value| {
+            if !names_vhosts && let Some(fields) = entry.as_object_mut() {
+                fields.remove("vhost");
+            }
+        };
+        let short_lists = rest.as_object_mut().into_iter().flat_map(|rest| rest.values_mut());
+        short_lists.filter_map(Value::as_array_mut).flatten().for_each(finish);
+        let mut text = with_versions(rest).to_string().into_bytes();
+        // The object stays open for the long lists.
+        text.pop();
+        let long_lists: [(_, Box<dyn Iterator<Item = Value> + Send>); 3] = [
+            ("queues", Box::new(queues.into_iter().map(|it| Fields::all(|out| write::queue(&it, out))))),
+            ("exchanges", Box::new(exchanges.into_iter().map(|it| Fields::all(|out| write::exchange(&it, out))))),
+            ("bindings", Box::new(bindings.into_iter().map(|it| Fields::all(|out| write::binding(&it, out))))),
+        ];
+        for (name, list) in long_lists {
+            text.extend(format!(r#","{name}":["#).bytes());
+            for (position, mut entry) in list.enumerate() {
+                finish(&mut entry);
+                text.extend((position > 0).then_some(b','));
+                serde_json::to_writer(&mut text, &entry).expect("a value can be written to memory");
+                slices.step().await;
+            }
+            text.push(b']');
         }
-        with_versions(file)
+        text.push(b'}');
+        text
     }
 }
 
