@@ -12,6 +12,7 @@ use crate::message::{Entry, Expiration, Message, Page, PublishOptions, Run};
 use crate::queue::classic::deliver::Fetched;
 use crate::queue::classic::publish::new_entry;
 use crate::queue::classic::ready::{InMemory, Ready, SpillRequest};
+use crate::queue::delayed::Delayed;
 use crate::queue::*;
 use crate::time::Time;
 
@@ -317,6 +318,52 @@ fn unacked_messages_and_retries_keep_no_bodies() {
     }
     assert!(rig.out.delivered.iter().map(|(_, number)| *number).eq(1..=1000));
     assert!(rig.peak_memory < 3 * SHARE, "{} bytes", rig.peak_memory);
+}
+
+/// Spills 8,000 delayed entries in 200 sweeps whose times overlap, and takes them all an hour late, while it keeps within
+/// `entries_max`. Returns how often it waited for the disk, and how many entries it loaded.
+fn catch_up_with_delays(entries_max: usize) -> (usize, usize) {
+    let (Rig { mut queue, mut out, .. }, mut delayed) = (Rig::new(Settings::default()), Delayed::default());
+    let (terms, mut seq) = (queue.entry_terms(PublishOptions::default(), START), 1);
+    let mut entry_bytes = 0;
+    for sweep in 0..200 {
+        for step in 0..40 {
+            let due = START + Duration::from_millis(1000 + step * 200 + sweep);
+            let entry = Entry { due, ..new_entry(message(seq, 8), terms, &mut seq, START) };
+            entry_bytes = entry.memory_bytes();
+            delayed.insert(entry);
+        }
+        while delayed.spill(START, &mut out) > 0 {}
+    }
+    let (now, mut waits, mut times) = (START + Duration::from_secs(3600), 0, Vec::new());
+    while delayed.totals().count > 0 {
+        while delayed.load_next(now, &mut out) {}
+        for answer in out.disk.answers.split_off(0) {
+            let DiskAnswer::Page(first_seq, mut entries) = answer else { panic!("only pages were asked for") };
+            delayed.on_page(first_seq, &mut entries);
+        }
+        while let Some(entry) = delayed.pop_due(now) {
+            paging::forget(&entry, &mut out);
+            times.push(entry.due);
+        }
+        while delayed.memory_bytes() / entry_bytes > entries_max && delayed.spill(now, &mut out) > 0 {}
+        waits += 1;
+    }
+    assert!(times.len() == 8000 && times.is_sorted());
+    (waits, out.disk.loaded)
+}
+
+#[test]
+fn delayed_entries_that_are_late_are_loaded_many_pages_at_a_time() {
+    let (waits, loaded) = catch_up_with_delays(usize::MAX);
+    assert!(waits < 100, "it waited {waits} times for 2,000 pages");
+    assert_eq!(loaded, 8000);
+}
+
+#[test]
+fn delayed_entries_that_are_late_are_not_loaded_ahead_when_memory_is_short() {
+    let (_, loaded) = catch_up_with_delays(200);
+    assert!(loaded < 3 * 8000, "{loaded} entries were loaded");
 }
 
 #[test]
