@@ -258,16 +258,6 @@ impl Settings {
         }
     }
 
-    /// The level that a message of this priority waits at.
-    #[inline]
-    pub fn level(&self, priority: u8) -> u8 {
-        match self.kind {
-            QueueType::Classic => priority.min(self.max_priority),
-            QueueType::Quorum => u8::from(priority > 4),
-            QueueType::Stream => 0,
-        }
-    }
-
     #[inline]
     pub fn is_exceeded(&self, count: u64, bytes: u64) -> bool {
         self.max_length.is_some_and(|max| count > max) || self.max_bytes.is_some_and(|max| bytes > max)

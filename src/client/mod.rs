@@ -70,7 +70,7 @@ pub struct Client {
 /// What a protocol has found out about a client.
 pub struct ClientOptions {
     /// For logs, and for the list of dropped messages.
-    pub connection_name: String,
+    pub connection_name: Arc<str>,
     /// For audit lines: its address, and the name that it has given itself.
     pub from: IpAddr,
     pub own_name: Option<Name>,

@@ -1,6 +1,7 @@
 //! What the reactor tells a connection about its socket, and what the connection wants done with it.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::amqp::Name;
@@ -12,9 +13,9 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct SocketInfo {
     pub remote: SocketAddr,
     pub local: SocketAddr,
-    pub tls: Option<TlsInfo>,
+    pub tls: Option<Box<TlsInfo>>,
     /// The limit on open files, if that is so near that this client is let in only to be told.
-    pub reached_file_limit: Option<u64>,
+    pub reached_file_limit: Option<NonZeroU64>,
 }
 
 impl SocketInfo {

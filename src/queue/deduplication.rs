@@ -3,12 +3,11 @@
 
 use super::command::{EnqueueResult, Origin, Publish};
 use super::effects::{IdVerdict, QueueEffects};
-use crate::catalog::Settings;
 use crate::message::{Fingerprint, IdCheck, PublishOptions};
 
 #[inline(always)]
-pub(super) fn applies(settings: &Settings, options: PublishOptions) -> bool {
-    settings.deduplication_window.is_some() && options.id_check != IdCheck::Skip
+pub(super) fn applies(has_window: bool, options: PublishOptions) -> bool {
+    has_window && options.id_check != IdCheck::Skip
 }
 
 /// Takes the first message off a run, and answers it if the queue is not to have it. Otherwise it returns the message,

@@ -130,10 +130,10 @@ impl Queue {
     }
 
     /// Takes the settings that its arguments and the policies now give. Returns them, unless its type has none.
-    pub fn configure(&mut self, resolve: impl FnOnce() -> Settings, now: Time) -> Option<&Settings> {
+    pub fn configure(&mut self, resolve: impl FnOnce() -> Arc<Settings>, now: Time) -> Option<&Settings> {
         match self {
             Self::Classic(queue) => Some(queue.configure(resolve(), now)),
-            Self::Stream(stream) => Some(stream.configure(resolve(), now)),
+            Self::Stream(stream) => Some(stream.configure(Arc::unwrap_or_clone(resolve()), now)),
             Self::Delay(_) => None,
         }
     }

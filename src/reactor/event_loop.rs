@@ -462,7 +462,8 @@ impl<I: Io> EventLoop<I> {
 
     /// If any of this fails, the stream is dropped, which closes the connection before the shard knows of it.
     fn add_connection(&mut self, Accepted { mut stream, remote, tls, reached_file_limit }: Accepted<I::Stream>) {
-        let (tls_stream, tls) = tls.unzip();
+        let (tls_stream, tls) = tls.map(|(stream, info)| (stream, Box::new(info))).unzip();
+        let reached_file_limit = reached_file_limit.and_then(|limit| limit.try_into().ok());
         let entry = self.sockets.vacant_entry();
         let registered = self.io.register(&mut stream, entry.key());
         self.shard.spend_on_socket();

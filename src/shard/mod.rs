@@ -242,7 +242,8 @@ impl Shard {
         let address = (std::net::Ipv4Addr::LOCALHOST, 0).into();
         let id =
             self.accept(SocketInfo { remote: address, local: address, tls: None, reached_file_limit: None }, token);
-        self.connections.with(id, &mut self.context, |it, _| (it.info.name, it.info.link_user) = (name, Some(user)));
+        self.connections
+            .with(id, &mut self.context, |it, _| (it.info.name, it.info.link_user) = (name.into(), Some(user)));
         id
     }
 

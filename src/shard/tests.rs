@@ -113,7 +113,7 @@ impl Shards {
 #[test]
 fn the_time_of_a_tls_handshake_counts_against_the_limit_for_opening() {
     let (mut shard, address) = (Shard::new(1, 3, [0; 32], Time(1)), SocketAddr::from((Ipv4Addr::LOCALHOST, 5671)));
-    let tls = Some(TlsInfo { handshake_time: Duration::from_secs(7), ..TlsInfo::default() });
+    let tls = Some(Box::new(TlsInfo { handshake_time: Duration::from_secs(7), ..TlsInfo::default() }));
     shard.accept(SocketInfo { remote: address, local: address, tls, reached_file_limit: None }, 0);
     assert_eq!(shard.connections.next_deadline(), Time(1) + Duration::from_secs(3));
 }

@@ -151,7 +151,7 @@ impl Channel {
             return Err(ReplyCode::PreconditionFailed.because("reply consumer already set"));
         }
         let (secret, node) = (cx.shard.secrets.number() as u64, cx.shard.node_number());
-        self.reply_consumer = Some(ReplyConsumer::new(tag.clone(), self.id(), secret, node));
+        self.reply_consumer = Some(Box::new(ReplyConsumer::new(tag.clone(), self.id(), secret, node)));
         self.reply(request, Reply::ConsumerTag(&tag), cx)
     }
 

@@ -110,7 +110,7 @@ pub struct Channel {
     last_getter: Option<ConsumerKey>,
     /// The tags of the consumers that the broker has cancelled, until the client is told.
     cancelled: Vec<Name>,
-    reply_consumer: Option<ReplyConsumer>,
+    reply_consumer: Option<Box<ReplyConsumer>>,
     followed: Option<Box<FollowedMessages>>,
     _permit: LimitPermit,
 }

@@ -44,6 +44,10 @@ impl Channels {
     pub fn insert(&mut self, channel: Channel) {
         let number = channel.id().number;
         let position = self.position(number).expect_err("there is no channel of that number yet");
+        if self.list.capacity() == 0 {
+            // Many connections have only one.
+            self.list.reserve_exact(1);
+        }
         self.list.insert(position, (number, Box::new(AmqpChannel::new(channel))));
     }
 

@@ -11,7 +11,7 @@ use crate::time::Time;
 pub struct ConnectionInfo {
     pub socket: SocketInfo,
     /// As RabbitMQ names a connection, by its two addresses.
-    pub name: String,
+    pub name: Arc<str>,
     pub connected_at: Time,
     /// What the client says about itself.
     pub properties: OwnedTable,
@@ -32,7 +32,7 @@ impl ConnectionInfo {
         socket.remote.set_ip(socket.remote.ip().to_canonical());
         socket.local.set_ip(socket.local.ip().to_canonical());
         Self {
-            name: format!("{} -> {}", socket.remote, socket.local),
+            name: format!("{} -> {}", socket.remote, socket.local).into(),
             socket,
             connected_at: now,
             properties: OwnedTable::default(),

@@ -2,7 +2,6 @@
 
 use super::ready::{InMemory, Next};
 use super::{ClassicQueue, Purged};
-use crate::catalog::Overflow;
 use crate::message::DeathReason;
 use crate::queue::command::{ConsumerEvent, Settlement};
 use crate::queue::effects::QueueEffects;
@@ -90,7 +89,7 @@ impl ClassicQueue {
     #[inline]
     pub(super) fn must_drop_head(&self) -> bool {
         let ready = self.ready.totals();
-        self.settings.overflow == Overflow::DropHead && self.settings.is_exceeded(ready.count, ready.body_bytes)
+        self.message_settings.may_drop_head && self.settings.is_exceeded(ready.count, ready.body_bytes)
     }
 
     #[inline]

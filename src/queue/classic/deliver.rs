@@ -122,7 +122,7 @@ impl ClassicQueue {
         }
         consumer.subscription.iter_mut().for_each(|subscription| subscription.credit -= bytes as isize);
         if !no_ack {
-            if let Some(limit) = consumer.timeout.or(self.settings.consumer_timeout) {
+            if let Some(limit) = consumer.timeout.or(self.message_settings.consumer_timeout) {
                 self.next_timeout_check = self.next_timeout_check.min(now + limit);
             }
             self.unacked_bytes += bytes;
@@ -171,7 +171,7 @@ impl ClassicQueue {
         let Some(consumer) = consumer.and_then(|key| self.consumers.all.get_mut(key)) else {
             return fetched(give_away(entry, effects), None);
         };
-        if let Some(limit) = self.settings.consumer_timeout {
+        if let Some(limit) = self.message_settings.consumer_timeout {
             self.next_timeout_check = self.next_timeout_check.min(now + limit);
         }
         self.unacked_bytes += entry.loaded_message().memory_bytes();
@@ -224,7 +224,7 @@ impl ClassicQueue {
     fn take(&mut self, next: Next, now: Time, effects: &mut impl QueueEffects) -> Entry {
         let entry = self.ready.remove(next.place);
         self.last_delivery = now;
-        if self.settings.kind == QueueType::Quorum {
+        if self.message_settings.kind == QueueType::Quorum {
             self.high_priority_run = if entry.level > 0 { self.high_priority_run.saturating_add(1) } else { 0 };
         }
         if self.ready.count_taken() && !self.requests.is_purge_waiting() {

@@ -21,6 +21,7 @@ mod ready;
 mod repair;
 mod replicated;
 mod requests;
+mod settings;
 mod settle;
 #[cfg(test)]
 mod tests;
@@ -36,6 +37,7 @@ pub use self::repair::CannotSpill;
 use self::repair::Taking;
 use self::replicated::Replicated;
 use self::requests::Requests;
+use self::settings::MessageSettings;
 use super::command::{ConsumerState, QueueCommand, Settlement};
 use super::dead_letter::{Cause, DeadLetter};
 use super::dead_letter_list::LetterList;
@@ -72,7 +74,9 @@ struct Purged {
 #[derive(Debug)]
 pub struct ClassicQueue {
     definition: Arc<catalog::Queue>,
-    settings: Settings,
+    /// Queues that are set up alike share them.
+    settings: Arc<Settings>,
+    message_settings: MessageSettings,
     /// Its persistent messages outlive the process.
     is_durable: bool,
     /// So do its transient ones, if it is durable.
@@ -115,8 +119,10 @@ pub struct ClassicQueue {
 
 impl ClassicQueue {
     pub(super) fn new(definition: Arc<catalog::Queue>, now: Time) -> Self {
+        let settings = Settings { kind: definition.kind, ..Settings::default() };
         Self {
-            settings: Settings { kind: definition.kind, ..Settings::default() },
+            message_settings: MessageSettings::of(&settings),
+            settings: Arc::new(settings),
             is_durable: definition.is_stored(),
             stores_transient: definition.kind == QueueType::Quorum,
             replicated: None,
@@ -170,16 +176,21 @@ impl ClassicQueue {
         }
     }
 
-    pub(super) fn configure(&mut self, settings: Settings, now: Time) -> &Settings {
+    pub(super) fn configure(&mut self, settings: Arc<Settings>, now: Time) -> &Settings {
         if settings != self.settings {
             if settings.expires != self.settings.expires {
                 self.last_used = now;
             }
             self.next_timeout_check = now;
-            self.settings = settings;
         }
+        (self.message_settings, self.settings) = (MessageSettings::of(&settings), settings);
         self.stores_transient = self.settings.kind == QueueType::Quorum || self.replicated.is_some();
         &self.settings
+    }
+
+    /// Its share of what its settings take.
+    pub fn settings_bytes(&self) -> usize {
+        size_of::<Settings>() / Arc::strong_count(&self.settings)
     }
 
     pub(super) fn set_definition(&mut self, definition: Arc<catalog::Queue>) {

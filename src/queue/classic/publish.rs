@@ -58,7 +58,7 @@ impl ClassicQueue {
         if self.requests.is_deleting() {
             return self.requests.hold_publish(publish, self.replicated.is_some(), effects);
         }
-        if deduplication::applies(&self.settings, publish.options) {
+        if deduplication::applies(self.message_settings.has_deduplication_window, publish.options) {
             return self.publish_unless_duplicate(publish, now, effects);
         }
         self.enqueue(publish, None, now, effects);
@@ -75,7 +75,7 @@ impl ClassicQueue {
     #[inline(always)]
     fn enqueue(&mut self, publish: &mut Publish, id: Option<Fingerprint>, now: Time, effects: &mut impl QueueEffects) {
         let (terms, is_immediate) = (self.entry_terms(publish.options, now), publish.options.immediate);
-        let may_refuse = self.settings.overflow != Overflow::DropHead;
+        let may_refuse = self.message_settings.may_refuse;
         let may_deliver = self.is_consistent() && !self.is_stopped && !self.delayed.waits_for_page(now);
         let count = publish.messages.len();
         let refusal = loop {
@@ -136,10 +136,10 @@ impl ClassicQueue {
 
     #[inline]
     pub(super) fn entry_terms(&mut self, options: PublishOptions, now: Time) -> EntryTerms {
-        let is_expiring = options.expiration.is_some() || self.settings.message_ttl.is_some();
+        let is_expiring = options.expiration.is_some() || self.message_settings.has_message_ttl;
         EntryTerms {
             expires: if is_expiring { self.deadline(options.expiration, now) } else { Time::NEVER },
-            level: self.settings.level(options.priority),
+            level: self.message_settings.level(options.priority),
             durable: self.is_durable && (options.persistent || self.stores_transient),
         }
     }

@@ -331,7 +331,9 @@ impl ClassicQueue {
     /// When the queue will have gone unused for as long as `x-expires` allows, or is to try its deletion again.
     #[inline]
     pub(super) fn unused_at(&self) -> Time {
-        let limit = self.settings.expires.filter(|_| self.consumers.subscribed() == 0 && !self.requests.is_deleting());
+        let may_expire =
+            self.message_settings.has_expires && self.consumers.subscribed() == 0 && !self.requests.is_deleting();
+        let limit = if may_expire { self.settings.expires } else { None };
         self.requests.delete_retry_at.unwrap_or_else(|| limit.map_or(Time::NEVER, |limit| self.last_used + limit))
     }
 

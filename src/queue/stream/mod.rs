@@ -163,7 +163,9 @@ impl StreamQueue {
             return self.requests.hold_publish(publish, effects);
         }
         // While the store fails, a duplicate's original may not be safe, so it is refused like any other.
-        if !deduplication::applies(&self.settings, publish.options) || effects.is_stream_store_failing() {
+        if !deduplication::applies(self.settings.deduplication_window.is_some(), publish.options)
+            || effects.is_stream_store_failing()
+        {
             self.append(publish, None, now, effects);
         } else if let Some((mut first, id)) = deduplication::check_first(publish, effects) {
             self.append(&mut first, id, now, effects);

@@ -16,7 +16,7 @@ pub struct QueueInfo {
     pub key: QueueKey,
     pub id: QueueId,
     pub definition: Arc<catalog::Queue>,
-    pub dead_letter_target: Option<DeadLetterTarget>,
+    pub dead_letter_target: Option<Box<DeadLetterTarget>>,
     /// It has been deleted, or thrown away for another queue under the same key.
     pub is_deleted: bool,
     /// Only the leader of a replicated queue has one.

@@ -12,6 +12,7 @@ use super::local_streams::LocalStreams;
 use super::memory::MemoryBudget;
 use super::recorder::Recorders;
 use super::republish::Republisher;
+use crate::catalog::Settings;
 use crate::collections::Timers;
 use crate::context::{GlobalPrefetch, ShardContext};
 use crate::ids::{ChannelId, QueueKey};
@@ -21,6 +22,8 @@ use crate::shard::journal::Journal;
 use crate::store::Op;
 use crate::store::groups::Paging;
 use crate::time::Time;
+
+const RECENT_SETTINGS_MAX: usize = 8;
 
 /// Which publishes the queues take. Outside a cluster they take all.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -59,9 +62,20 @@ pub struct QueueServices {
     pub histogram_reviews: VecDeque<(Time, QueueKey)>,
     /// Of the channels that have one, and that consume a queue here.
     pub global_prefetches: HashMap<ChannelId, Arc<GlobalPrefetch>>,
+    /// The settings that queues were last given, the latest first.
+    recent_settings: VecDeque<Arc<Settings>>,
 }
 
 impl QueueServices {
+    /// Finds equal settings of another queue, if it can, since most queues are set up in one of a few ways.
+    pub fn share_settings(&mut self, settings: Settings) -> Arc<Settings> {
+        let found = self.recent_settings.iter().position(|recent| **recent == settings);
+        let shared = found.and_then(|index| self.recent_settings.remove(index)).unwrap_or_else(|| settings.into());
+        self.recent_settings.truncate(RECENT_SETTINGS_MAX - 1);
+        self.recent_settings.push_front(shared.clone());
+        shared
+    }
+
     #[inline]
     pub fn has_room_to_read(&self) -> bool {
         self.memory.has_room_to_read(self.disk_reads.bytes())

@@ -102,7 +102,7 @@ pub(super) fn report_connection(connection: &Connection, shard: &ShardContext) -
         owner: client.owner(),
         reactor: shard.reactor(),
         socket,
-        name,
+        name: name.to_string(),
         state,
         connected_at,
         properties,

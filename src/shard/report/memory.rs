@@ -10,7 +10,6 @@ use crate::context::Command;
 use crate::message::pool;
 use crate::queue::{QueueCommand, QueueMemory};
 use crate::shard::Shard;
-use crate::shard::queues::QueueActor;
 
 /// How many commands of a list are looked at. The messages in the others are taken to be like theirs.
 const COMMAND_SAMPLES: usize = 16;
@@ -81,7 +80,7 @@ fn count_queues(shard: &Shard, from: usize, report: &mut MemoryReport) -> Option
         report.accounts.add(Account::PageIndex, pages);
         let (_, id_bytes) = actor.info.id_totals();
         report.accounts.add(Account::MessageIds, id_bytes);
-        report.accounts.add(Account::Queues, size_of::<QueueActor>() as u64);
+        report.accounts.add(Account::Queues, actor.fixed_bytes() as u64);
         report.queues.offer(memory.total() + id_bytes, || QueueHolder {
             vhost: actor.info.definition.vhost.clone(),
             name: actor.info.definition.name.clone(),
@@ -110,7 +109,7 @@ fn count_connections(shard: &Shard, mut at: Cursor, mut counted: u64, report: &m
             }
             add(Account::Connections, size_of_val(connection) + connection.buffered_bytes());
             report.connections.offer(counted, || ConnectionHolder {
-                name: connection.info.name.clone(),
+                name: connection.info.name.to_string(),
                 user: connection.info.login.as_ref().map(|(user, _)| user.clone()),
             });
         }

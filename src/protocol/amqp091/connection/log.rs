@@ -9,7 +9,7 @@ macro_rules! log {
     ($level:ident, $target:expr, $connection:expr, $($rest:tt)*) => {
         tracing::$level!(
             target: $target,
-            connection = $connection.info.name,
+            connection = &*$connection.info.name,
             connection_name = $connection.info.own_name().map(|name| text(name).into_owned()),
             user = $connection.info.login.as_ref().map(|(user, _)| user.to_string()),
             by_token = $connection.info.token.is_some().then_some(true),

@@ -474,3 +474,10 @@ impl Connection {
         self.close_if_unwelcome(cx);
     }
 }
+
+/// The allocator would round a byte more up by 128 and by 256. What only some clients need belongs in a box.
+#[test]
+fn an_idle_connection_and_its_channel_stay_small() {
+    let (connection, channel) = (size_of::<Connection>(), size_of::<AmqpChannel>());
+    assert!(connection <= 896 && channel <= 1024, "{connection} and {channel} bytes");
+}

@@ -19,7 +19,7 @@ fn queue(settings: Settings, durable: bool, now: Time) -> ClassicQueue {
     let flags = Flags { durable, ..Flags::default() };
     let definition = catalog::Queue::new(&Vhost::default(), "q".into(), flags, None, Table::default()).unwrap();
     let mut queue = ClassicQueue::new(Arc::new(definition), now);
-    queue.configure(settings, now);
+    queue.configure(settings.into(), now);
     queue
 }
 

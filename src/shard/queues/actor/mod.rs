@@ -22,7 +22,9 @@ use crate::catalog::QueueRecord;
 use crate::context::meters::{BacklogTime, Stat};
 use crate::ids::QueueKey;
 use crate::message::StreamAnswer;
-use crate::queue::{Answer, DiskAnswer, EnqueueResult, Origin, Publish, Queue, QueueCommand, Reader, Settlement};
+use crate::queue::{
+    Answer, ClassicQueue, DiskAnswer, EnqueueResult, Origin, Publish, Queue, QueueCommand, Reader, Settlement,
+};
 use crate::store::groups::ClockOffset;
 use crate::store::{Op, RecoveredQueue};
 use crate::time::Time;
@@ -111,8 +113,8 @@ impl QueueActor {
     pub(super) fn configure(&mut self, cx: &mut Context<'_>) {
         let definition = &self.info.definition;
         let vhost = cx.shard.catalog.vhost_named(&definition.vhost).expect("a vhost outlasts its queues");
-        let settings = self.queue.configure(|| vhost.settings(definition), cx.shard.now);
-        self.info.dead_letter_target = settings.and_then(|settings| settings.dead_letter.clone());
+        let settings = self.queue.configure(|| cx.services.share_settings(vhost.settings(definition)), cx.shard.now);
+        self.info.dead_letter_target = settings.and_then(|settings| settings.dead_letter.clone()).map(Box::new);
         self.info.set_deduplication_window(settings.and_then(|settings| settings.deduplication_window), cx);
         if cx.shard.is_stopping {
             self.queue.stop();
@@ -213,6 +215,11 @@ impl QueueActor {
 
     pub(super) fn memory_bytes(&self) -> usize {
         self.memory_bytes
+    }
+
+    /// What it takes without any message or consumer.
+    pub fn fixed_bytes(&self) -> usize {
+        size_of::<Self>() + self.queue.visible().map_or(0, ClassicQueue::settings_bytes)
     }
 
     /// Takes one step towards holding only `kept` bytes. Returns whether another may follow.
@@ -432,4 +439,10 @@ impl QueueActor {
         cx.shard.budget.spend(8 + SLICE - steps);
         has_more
     }
+}
+
+/// The allocator would round a byte more up to 1,280. What only some queues need belongs in a box.
+#[test]
+fn an_idle_queue_stays_small() {
+    assert!(size_of::<QueueActor>() <= 1024, "{} bytes", size_of::<QueueActor>());
 }

@@ -15,7 +15,7 @@ pub fn new_queue(model: &Model) -> ClassicQueue {
     let mut queue = queue(model.settings.clone(), true, model.now);
     if model.is_replicated {
         queue.replicate();
-        queue.configure(model.settings.clone(), model.now);
+        queue.configure(model.settings.clone().into(), model.now);
     }
     queue
 }

@@ -255,7 +255,7 @@ impl Trial {
     fn reconfigure(&mut self) {
         self.work_until(|trial| trial.queue.is_consistent());
         self.model.settings = random_settings(&self.model.settings, &mut self.rng);
-        self.queue.configure(self.model.settings.clone(), self.model.now);
+        self.queue.configure(self.model.settings.clone().into(), self.model.now);
     }
 
     fn pass_time(&mut self) {
