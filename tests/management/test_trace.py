@@ -1,13 +1,14 @@
 """Following messages with POST /api/trace, and RabbitMQ's firehose."""
 
 import json
+import time
 
 import pika
 import pytest
 
-from mgmt import API_ROOT, eventually, has
+from mgmt import API_ROOT, QUORUM, eventually, has
 
-QUORUM, STREAM = {"x-queue-type": "quorum"}, {"x-queue-type": "stream"}
+STREAM = {"x-queue-type": "stream"}
 
 
 class Trace:
@@ -117,6 +118,17 @@ def test_messages_that_no_queue_takes(vhost):
     ends = [["dropped", "confirmed"], ["returned", "confirmed"], ["refused", "nacked"], ["duplicate", "confirmed"]]
     assert names(steps) == [name for end in ends for name in ["published", "routed", *end]]
     assert [step["queues"] for step in steps[1::4]] == [[], [], ["full"], ["once"]]
+
+
+def test_steps_keep_their_order_from_one_round_to_the_next(vhost):
+    count = 60
+    with Trace(vhost) as trace:
+        for _ in range(count):
+            vhost.send("typo", "m")
+            # This spreads the messages over several rounds, which are 100 ms apart.
+            time.sleep(0.004)
+        steps = trace.take(4 * count)
+    assert names(steps) == ["published", "routed", "dropped", "confirmed"] * count
 
 
 def test_messages_that_are_alike_keep_their_own_steps_in_a_transaction_and_a_fan_out(vhost):

@@ -27,7 +27,7 @@ use crate::management::peers::full_name;
 use crate::management::peers::question::Topic;
 use crate::management::trace::journeys::Journeys;
 use crate::management::trace::part::{self, Part};
-use crate::management::trace::timeline::Timeline;
+use crate::management::trace::timeline::{self, TimedStep, Timeline};
 use crate::message::Filter;
 use crate::time::Time;
 
@@ -134,12 +134,17 @@ impl Session {
     /// It never waits for the client, or the trace would lapse on the reactors.
     async fn send_steps(&mut self, round_began: Time) {
         let mut steps = self.timeline.take(round_began).into_iter().peekable();
-        while steps.peek().is_some() {
-            let lines = self.journeys.follow(steps.by_ref().take(PIECE_LINES).collect());
+        loop {
+            self.journeys.follow(steps.by_ref().take(PIECE_LINES));
+            let next = steps.peek().map(TimedStep::order);
+            let lines = self.journeys.take_lines(next.unwrap_or(timeline::complete_until(round_began)));
             let count = lines.len() as u64;
             // The last place is kept for the notices.
             if count > 0 && (self.pipe.capacity() <= 1 || self.pipe.try_send(self.to_piece(lines)).is_err()) {
                 self.left_out = self.left_out.saturating_add(count);
+            }
+            if next.is_none() {
+                break;
             }
             tokio::task::yield_now().await;
         }

@@ -55,6 +55,8 @@ pub struct Journeys {
     sightings: BTreeMap<(u64, Arc<str>), Sighting>,
     /// For each journey that is at a stage, since when.
     stages: BTreeMap<(Spot, Stage, u64), Time>,
+    /// The lines that have not been taken yet. The timeline has a publish early, so its line waits here for the others.
+    lines: Vec<(Time, Value)>,
     /// The steps whose sightings had been forgotten.
     pub left_out: u64,
 }
@@ -75,20 +77,24 @@ fn put_targets(line: &mut Value, targets: &[Place]) {
 }
 
 impl Journeys {
-    /// Takes steps in the order of the timeline, and returns their lines in the order of their times.
-    pub fn follow(&mut self, steps: Vec<TimedStep>) -> Vec<(Time, Value)> {
-        let mut lines = Vec::new();
+    /// Takes steps in the order of the timeline.
+    pub fn follow(&mut self, steps: impl Iterator<Item = TimedStep>) {
         for step in steps {
-            self.follow_one(step, &mut lines);
+            self.follow_one(step);
             if self.journeys.len() + self.sightings.len() + self.stages.len() > REMEMBERED_MAX {
                 self.forget_older_half();
             }
         }
-        lines.sort_by_key(|(time, _)| *time);
-        lines
     }
 
-    fn follow_one(&mut self, TimedStep { time, node, step }: TimedStep, lines: &mut Vec<(Time, Value)>) {
+    /// The lines up to a time, in the order of their times.
+    pub fn take_lines(&mut self, until: Time) -> Vec<(Time, Value)> {
+        self.lines.sort_by_key(|(time, _)| *time);
+        let end = self.lines.partition_point(|(time, _)| *time <= until);
+        self.lines.drain(..end).collect()
+    }
+
+    fn follow_one(&mut self, TimedStep { time, node, step }: TimedStep) {
         let (key, action, mut waited_since) = ((step.sighting, node.clone()), step.action, None);
         if let Some(subject) = &step.subject {
             let journey;
@@ -127,7 +133,7 @@ impl Journeys {
                 _ => waited_since.into_iter().for_each(|since| line["waited"] = micros(time, since)),
             }
         }
-        let Some(subject) = step.subject else { return lines.push((time, line)) };
+        let Some(subject) = step.subject else { return self.lines.push((time, line)) };
         for target in &subject.targets {
             let stages = [Stage::OnItsWay, Stage::Waiting].map(|stage| ((spot(digest, target), stage, number), time));
             self.stages.extend(stages);
@@ -144,7 +150,7 @@ impl Journeys {
         }
         (line["exchange"], line["routing_key"]) = (subject.exchange.into(), subject.routing_key.into());
         line["payload_bytes"] = subject.payload_bytes.into();
-        lines.extend([Some(line), routed].into_iter().flatten().map(|line| (time, line)));
+        self.lines.extend([Some(line), routed].into_iter().flatten().map(|line| (time, line)));
     }
 
     /// The journey of a new sighting, and since when the message had waited in that queue, if that is known.

@@ -21,7 +21,8 @@ pub struct TimedStep {
 }
 
 impl TimedStep {
-    fn order(&self) -> Time {
+    /// Its place in the timeline. No step from here on has an earlier time than this.
+    pub fn order(&self) -> Time {
         if matches!(self.step.action, Action::Published(_)) { self.time.earlier_by(CLOCK_ERROR) } else { self.time }
     }
 }
@@ -33,6 +34,11 @@ pub struct Timeline {
     offsets: BTreeMap<Arc<str>, i128>,
     /// How far this node's wall clock is ahead of its own.
     own_lead: i128,
+}
+
+/// The place up to which the timeline is complete, after a round of questions that began at this time.
+pub fn complete_until(round_began: Time) -> Time {
+    round_began.earlier_by(CLOCK_ERROR)
 }
 
 fn wall_lead(part: &Part) -> i128 {
@@ -64,7 +70,7 @@ impl Timeline {
     /// The steps whose causes are all known, after a round of questions that began at this time.
     pub fn take(&mut self, round_began: Time) -> Vec<TimedStep> {
         self.held.sort_by_key(TimedStep::order);
-        let end = self.held.partition_point(|it| it.order() <= round_began.earlier_by(CLOCK_ERROR));
+        let end = self.held.partition_point(|it| it.order() <= complete_until(round_began));
         self.held.drain(..end).collect()
     }
 }
