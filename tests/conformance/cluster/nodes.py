@@ -38,8 +38,8 @@ def eventually(probe, expected=True, seconds=DEADLINE):
 
 
 class Node:
-    def __init__(self, cluster, letter, host, port, wrapper):
-        self.cluster, self.letter, self.host, self.port, self.wrapper = cluster, letter, host, port, wrapper
+    def __init__(self, cluster, letter, port):
+        self.cluster, self.letter, self.host, self.port = cluster, letter, "127.0.0.1", port
         self.log = cluster.folder / f"{letter}.log"
         self.process = None
         self.name = None  # as the API has it
@@ -58,7 +58,7 @@ class Node:
         }
         with self.log.open("a") as log:
             return subprocess.Popen(
-                [*self.wrapper, *map(str, command)],
+                command,
                 env={**inherited, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -115,20 +115,25 @@ class Node:
         """The names of the nodes that this one takes to be running."""
         return {node["name"] for node in self.get("nodes") if node["running"]}
 
+    def finds_all_fit(self):
+        """A node that is running may still be suspect or not ready, and then gets no new queue and no leader."""
+        return all(node["state"] == "up" and node["ready"] for node in self.get("cluster")["nodes"])
+
 
 class Cluster:
-    """Leveret. A node's wrapper goes before its command, and must exec it."""
+    """Three nodes of Leveret on loopback."""
 
     boot_s = 30  # how long a node may take to start or to stop
     patience_s = DEADLINE  # how long a client may wait for a confirm or a delivery, failover included
     lag_s = 0  # how long after its -ok a definition may be missing on other nodes, or on disk
     keeps_orphans = False  # whether the exclusive queues of a dead node stay until it returns
 
-    def __init__(self, binary, base_port, hosts=("127.0.0.1",) * 3, wrappers=((),) * 3, cores=None, placement=""):
+    def __init__(self, binary, cores=None, placement=""):
         self.binary, self.secret = binary, secrets.token_hex(16)
         self.cores, self.placement = cores, placement
         self.folder = Path(tempfile.mkdtemp(prefix="cluster-"))
-        self.nodes = [Node(self, "abc"[n], hosts[n], base_port + n, wrappers[n]) for n in range(3)]
+        base_port, self.reserved_ports = reserve_ports()
+        self.nodes = [Node(self, "abc"[n], base_port + n) for n in range(3)]
 
     def command(self, node):
         peers = ",".join(f"{peer.letter}={peer.host}:{peer.port + 20000}" for peer in self.nodes)
@@ -161,6 +166,7 @@ class Cluster:
         self.start(*self.nodes)
         for node in self.nodes:
             eventually(node.sees, {peer.name for peer in self.nodes}, self.boot_s)
+            eventually(node.finds_all_fit, seconds=self.boot_s)
 
     def named(self, name):
         found = [node for node in self.nodes if node.name == name]
@@ -171,6 +177,7 @@ class Cluster:
         for node in self.nodes:
             if node.running:
                 node.kill()
+        self.reserved_ports.close()
         # Healing starts a node again, so no case might notice that it had crashed.
         panics = [log[log.index("panicked at") :][:2000] for log in self.logs().values() if "panicked at" in log]
         if not os.environ.get("KEEP"):
@@ -181,16 +188,19 @@ class Cluster:
         return {node: node.log.read_text(errors="replace") for node in self.nodes if node.log.exists()}
 
 
-def free_base_port():
-    """The first of three AMQP ports that are free, as are those 10000 and 20000 above them.
+def reserve_ports():
+    """Returns the first of three AMQP ports, and sockets that hold them and those 10000 and 20000 above.
 
-    All are below the range that the system hands out by itself, so no connection takes the port of a node that is down.
+    The sockets let a node listen, and keep other suites from choosing its ports while it is down. All are below the range
+    that the system hands out by itself.
     """
     for base_port in random.sample(range(6000, 12000, 3), 100):
         with contextlib.suppress(OSError), contextlib.ExitStack() as sockets:
             for port in (base_port + node + offset for node in range(3) for offset in (0, 10000, 20000)):
-                sockets.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return base_port
+                reserved = sockets.enter_context(socket.socket())
+                reserved.bind(("127.0.0.1", port))
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            return base_port, sockets.pop_all()
     raise RuntimeError("found no free ports")
 
 
@@ -199,4 +209,4 @@ def from_environment(**options):
     binary = os.environ.get("LEVERET_BIN")
     if not binary or not shutil.which(binary):
         raise RuntimeError("set LEVERET_BIN to the path of the leveret binary")
-    return Cluster(binary, free_base_port(), cores=os.environ.get("LEVERET_CORES"), **options)
+    return Cluster(binary, cores=os.environ.get("LEVERET_CORES"), **options)

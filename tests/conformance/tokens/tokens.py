@@ -6,7 +6,7 @@ import shlex
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -31,17 +31,23 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def free_port():
-    """It and the HTTP port are below those that the system gives out. Several runs of the suite may overlap."""
+def reserve_ports():
+    """Returns an AMQP port, and sockets that hold it and the HTTP port.
+
+    The sockets let the broker listen, and keep other suites from choosing its ports before it does. Both are below those
+    that the system gives out.
+    """
     while True:
         port = random.randrange(16000, 22000)
-        with socket.socket() as amqp, socket.socket() as api, suppress(OSError):
-            amqp.bind(("127.0.0.1", port))
-            api.bind(("127.0.0.1", port + 10000))
-            return port
+        with suppress(OSError), ExitStack() as sockets:
+            for offset in (0, 10000):
+                reserved = sockets.enter_context(socket.socket())
+                reserved.bind(("127.0.0.1", port + offset))
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            return port, sockets.pop_all()
 
 
-PORT = int(os.environ.get("TOKENS_PORT") or free_port())
+PORT, RESERVED = (int(os.environ["TOKENS_PORT"]), None) if os.environ.get("TOKENS_PORT") else reserve_ports()
 
 
 def http(method, route, body=None, token=None):
