@@ -4,9 +4,10 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("processes", "running")
+pytest.register_assert_rewrite("messages", "processes", "publishers", "queues", "running")
 
 from processes import Cluster  # noqa: E402
+from queues import unique  # noqa: E402
 
 
 @pytest.fixture
@@ -32,6 +33,16 @@ def cluster(shared_cluster):
     shared_cluster.heal()
     yield shared_cluster
     shared_cluster.end_test()
+
+
+@pytest.fixture
+def vhost(cluster):
+    """The name of a vhost of the shared cluster, which is deleted after the test."""
+    name = unique("vhost")
+    cluster["a"].api("PUT", f"vhosts/{name}", {})
+    yield name
+    cluster.heal()
+    cluster["a"].api("DELETE", f"vhosts/{name}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 from typing import ClassVar
 
 import amqp
@@ -19,17 +20,28 @@ from network import Network
 from running import PATIENCE, environment, leveret
 
 
-def eventually(probe, expected=True, seconds=PATIENCE):
-    """Polls until probe() == expected. An assertion or a request that fails in it means "not yet"."""
+def wait_for(probe, seconds=PATIENCE):
+    """Polls until probe() returns, and returns its result. A failed assertion or request means "not yet".
+
+    So does a missing field or row, since the API leaves out the figures that it cannot get.
+    """
     end = time.monotonic() + seconds
     while True:
         try:
-            assert probe() == expected
-            return
-        except (AssertionError, requests.RequestException):
+            return probe()
+        except (AssertionError, LookupError, requests.RequestException):
             if time.monotonic() >= end:
                 raise
         time.sleep(0.1)
+
+
+def eventually(probe, expected=True, seconds=PATIENCE):
+    """Waits until probe() == expected."""
+
+    def check():
+        assert probe() == expected
+
+    wait_for(check, seconds)
 
 
 class Node:
@@ -114,11 +126,22 @@ class Node:
             raise RuntimeError(f"node {self} has exited:\n{self.log[-2000:]}")
         return self.call("GET", "health/checks/ready-to-serve-clients").status_code == 200
 
-    def call(self, method, route, body=None, **options):
+    def _request(self, method, path, **options):
         with requests.Session() as http:
             http.trust_env = False
             options = {"auth": self.login, "timeout": PATIENCE} | options
-            return http.request(method, f"{self.url}/api/{route}", json=body, **options)
+            return http.request(method, f"{self.url}/{path}", **options)
+
+    def call(self, method, route, body=None, **options):
+        return self._request(method, f"api/{route}", json=body, **options)
+
+    def scrape(self, page):
+        return self._request("GET", page).text
+
+    def metrics(self):
+        """The text of each value on the page of single objects, by its name and labels."""
+        lines = self.scrape("metrics/per-object").splitlines()
+        return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
 
     def api(self, method, route, body=None, **options):
         """Like `call`, but it must succeed. Returns the answer's JSON."""
@@ -132,6 +155,10 @@ class Node:
     def nodes(self, field):
         """One field of each node in the cluster's status, as this node sees it, by name."""
         return {node["name"].removeprefix("leveret@"): node[field] for node in self.get("cluster")["nodes"]}
+
+    def sees_up(self, nodes):
+        states = self.nodes("state")
+        return all(states[node.name] == "up" for node in nodes)
 
     def connect(self, login=None, vhost="/", **options):
         """A pika connection without heartbeats, which is closed after the test."""
@@ -212,13 +239,30 @@ class Cluster:
         self.nodes.append(Node(self, name))
         return self.nodes[-1]
 
+    def without(self, node):
+        return [other for other in self if other is not node]
+
+    def roles(self):
+        """The leader of the definitions, and then the other nodes."""
+
+        def agreed_leader():
+            names = {node.get("cluster")["leader"] for node in self}
+            assert len(names) == 1 and None not in names
+            return self[names.pop()]
+
+        leader = wait_for(agreed_leader)
+        return leader, *self.without(leader)
+
     def start(self, *nodes):
-        """Starts or resumes these nodes, or all, and waits until they are ready. Returns them."""
+        """Starts or resumes these nodes, or all, and waits until they are ready and see each other up. Returns them."""
         nodes = nodes or tuple(self)
         for node in nodes:
             node.start()
         for node in nodes:
             eventually(node.is_ready)
+        if len(nodes) > 1:
+            for node in nodes:
+                eventually(partial(node.sees_up, nodes))
         return nodes
 
     def heal(self):

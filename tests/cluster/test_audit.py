@@ -5,9 +5,8 @@ import json
 from audit_trail import JSON_LOG, ROUTES_OF_CLUSTERS, fill_route, has, only
 from messages import fill
 from processes import eventually
+from queues import QUORUM, wait_for_members
 from running import leveret
-
-QUORUM = {"x-queue-type": "quorum"}
 
 
 def audited(cluster):
@@ -91,16 +90,13 @@ def test_every_route_of_a_cluster_says_who_did_what(make_cluster):
         assert has(only(lines, event, **fields), on="b", user="guest")
         walked.add(route)
 
-    def wait_for_members(queue, count):
-        eventually(lambda: len(a.get(f"queues/%2F/{queue}").get("online", [])), count)
-
     for queue in ("q", "r"):
         a.channel().queue_declare(queue, durable=True, arguments=QUORUM | {"x-queue-leader-locator": "client-local"})
-        wait_for_members(queue, 3)
+        wait_for_members(a, queue)
     walk("POST rebalance/queues", [], None, "queue.leader_requested")
     one, changed = "queues/quorum/:vhost/:queue/replicas", "queue.members_changed"
     walk(f"DELETE {one}/delete", ["/", "q"], {"node": "leveret@c"}, changed, queue="q", members="a,b")
-    wait_for_members("q", 2)
+    wait_for_members(a, "q", count=2)
     walk(f"POST {one}/add", ["/", "q"], {"node": "leveret@c"}, changed, queue="q", members="a,b,c")
     every, grow = "queues/quorum/replicas/on/:node", {"vhost_pattern": ".*", "queue_pattern": ".*", "strategy": "all"}
     walk(f"DELETE {every}/shrink", ["c"], None, changed, queue="r", members="a,b")

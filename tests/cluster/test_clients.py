@@ -1,17 +1,18 @@
 """What an AMQP client sees of definitions, limits and its own node, in a cluster that is whole or cut apart."""
 
-import secrets
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pika
 import pytest
 from pika import frame, spec
 from pika.exceptions import ChannelClosedByBroker, ConnectionClosedByBroker, NackError
 
+from messages import count
 from processes import eventually
+from queues import declare_on, unique
 from running import PATIENCE
 
 
@@ -30,7 +31,7 @@ class Tenant:
     """A vhost and a user of one name, which are the test's own."""
 
     def __init__(self, node):
-        self.name = f"tenant-{secrets.token_hex(4)}"
+        self.name = unique("tenant")
         node.api("PUT", f"vhosts/{self.name}")
         node.api("PUT", f"users/{self.name}", {"password": "secret", "tags": ""})
         node.api("PUT", f"permissions/{self.name}/{self.name}", {"configure": ".*", "write": ".*", "read": ".*"})
@@ -66,17 +67,6 @@ def closed(code, text):
     return refused(code, text, ConnectionClosedByBroker)
 
 
-def count(channel, queue):
-    return channel.queue_declare(queue, passive=True).method.message_count
-
-
-def roles(cluster):
-    """The leader, and then the followers."""
-    eventually(lambda: cluster["a"].get("cluster")["leader"] is not None)
-    leader = cluster[cluster["a"].get("cluster")["leader"]]
-    return leader, *(node for node in cluster if node is not leader)
-
-
 def test_every_node_gives_clients_one_cluster_name(cluster, tenant):
     names = {tenant.connect(node)._impl.server_properties["cluster_name"] for node in cluster}
     assert names == {node.get("cluster-name")["name"] for node in cluster} == {"leveret@a"}
@@ -95,7 +85,7 @@ def test_an_exclusive_queue_belongs_to_one_connection_of_one_node(make_cluster):
     assert [queue["name"] for queue in b.get("queues")] == names[:1]
 
     # A drain closes the clients of that node alone, and its queues are still served.
-    channels[0].queue_declare("kept", durable=True)
+    declare_on(a, channels[0], "kept")
     other = b.channel()
     b.api("POST", "cluster/nodes/a/drain")
     with closed(320, "maintenance"):
@@ -172,9 +162,9 @@ def test_a_silent_node_counts_as_having_no_clients(cluster, tenant):
 def test_local_random_prefers_the_queues_of_the_publishers_node(cluster, tenant):
     a, b, c = (tenant.channel(node) for node in cluster)
     a.exchange_declare("near", "x-local-random")
-    for channel, queue in ((a, "on a"), (b, "on b")):
-        channel.queue_declare(queue, durable=True)
-        channel.queue_bind(queue, "near", "")
+    for channel, name in ((a, "a"), (b, "b")):
+        declare_on(cluster[name], channel, f"on {name}", tenant.name)
+        channel.queue_bind(f"on {name}", "near", "")
 
     def publish(channel):
         for _ in range(20):
@@ -202,7 +192,7 @@ def test_a_consumer_of_a_sharded_exchange_gets_a_shard_of_its_node(cluster, tena
 
 def test_an_away_queue_cannot_be_declared_and_can_be_bound(cluster, tenant):
     a, b, c = cluster
-    tenant.channel(c).queue_declare("away", durable=True)
+    declare_on(c, tenant.channel(c), "away", tenant.name)
     c.stop()
     reason = f"home node 'leveret@c' of durable queue 'away' in vhost '{tenant.name}' is down or inaccessible"
     for options in ({"durable": True}, {"passive": True}):
@@ -213,13 +203,19 @@ def test_an_away_queue_cannot_be_declared_and_can_be_bound(cluster, tenant):
     with pytest.raises(NackError):
         channel.basic_publish("amq.direct", "key", "refused", mandatory=True)
     cluster.heal()
-    eventually(lambda: tenant.channel(b).queue_declare("away", durable=True).method.message_count, 0)
+
+    def depth():
+        # A proxy that has failed to reach the home stays away for 250 ms more.
+        with suppress(ChannelClosedByBroker):
+            return tenant.channel(b).queue_declare("away", durable=True).method.message_count
+
+    eventually(depth, 0)
     channel.basic_publish("amq.direct", "key", "taken", mandatory=True)
     assert count(channel, "away") == 1
 
 
 def test_an_ok_that_changes_nothing_waits_for_a_node_that_is_behind(cluster, tenant):
-    leader, _, behind = roles(cluster)
+    leader, _, behind = cluster.roles()
     first, second = tenant.channel(leader), tenant.channel(leader)
     first.exchange_declare("old")
     for node in cluster:
@@ -251,6 +247,7 @@ def test_a_node_that_is_cut_off_serves_its_own_queues_and_loses_its_exclusive_on
         channel.queue_declare("own", durable=True)
         channel.queue_bind("own", "orders", "key")
 
+    declare_on(c, plain, "own", tenant.name)
     begin(plain)
     cluster.network.isolate(c)
     eventually(c.is_ready, False)

@@ -1,12 +1,11 @@
 """A queue's de-duplication window holds through any node, and outlasts its leader."""
 
-import uuid
-
 import pika
 import pytest
 
 from messages import take_all
 from processes import eventually
+from queues import dead_letters_to, unique, wait_for_members
 
 WINDOW = {"x-deduplication-window": 3_600_000}
 
@@ -19,7 +18,7 @@ def send(node, queue, ids):
 
 @pytest.fixture
 def queue(cluster):
-    name = f"ids-{uuid.uuid4().hex[:8]}"
+    name = unique("ids")
     yield name
     cluster.heal()
     cluster["a"].call("DELETE", f"policies/%2F/{name}")
@@ -31,7 +30,7 @@ def test_a_remote_queue_drops_duplicates_and_takes_dead_letters(cluster, queue):
     a.channel().queue_declare(queue, durable=True, arguments=WINDOW)
     for node in cluster:
         send(node, queue, "xy")
-    dying = {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
+    dying = {"x-message-ttl": 0, **dead_letters_to(queue)}
     send(b, b.channel().queue_declare("", exclusive=True, arguments=dying).method.queue, "x")
     eventually(lambda: c.get(f"queues/%2F/{queue}")["messages"], 3)
     assert take_all(c, queue) == ["x", "y", "x"]
@@ -46,13 +45,11 @@ def test_ids_of_consumed_messages_outlast_a_new_group_and_a_failover(cluster, qu
     assert take_all(b, queue) == ["x", "y"]
     if kind == "classic":
         a.api("PUT", f"policies/%2F/{queue}", {"pattern": f"^{queue}$", "definition": {"ha-mode": "all"}})
-    route = f"queues/%2F/{queue}"
-    eventually(lambda: [len(b.get(route).get(field, [])) for field in ("members", "online")], [3, 3])
+    leader = wait_for_members(b, queue)
     send(b, queue, "yz")
 
-    leader = cluster[b.get(route)["node"]]
     leader.kill()
-    survivor = next(node for node in cluster if node is not leader)
+    survivor = cluster.without(leader)[0]
     send(survivor, queue, "xyzw")
     assert take_all(survivor, queue) == ["z", "w"]
 
@@ -61,10 +58,9 @@ def test_a_stream_keeps_its_ids_through_a_failover(cluster, queue):
     a, b, _ = cluster
     a.channel().queue_declare(queue, durable=True, arguments={**WINDOW, "x-queue-type": "stream"})
     route = f"queues/%2F/{queue}"
-    eventually(lambda: len(b.get(route).get("online", [])), 3)
+    leader = wait_for_members(b, queue)
     send(b, queue, "xyx")
-    leader = cluster[b.get(route)["node"]]
     leader.kill()
-    survivor = next(node for node in cluster if node is not leader)
+    survivor = cluster.without(leader)[0]
     send(survivor, queue, "yzx")
     eventually(lambda: [survivor.get(route).get(field) for field in ("messages", "deduplication_ids")], [3, 3])

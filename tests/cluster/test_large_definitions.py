@@ -11,7 +11,7 @@ def definitions_of(node):
 def test_a_large_import_reaches_every_node_and_one_that_starts_afresh(make_cluster):
     cluster = make_cluster()
     cluster.start()
-    follower, origin = (node for node in cluster if node.name != node.get("cluster")["leader"])
+    _, follower, origin = cluster.roles()
     names = [f"queue-{number}" for number in range(QUEUES)]
     binding = {"vhost": "/", "source": "amq.direct", "destination_type": "queue", "arguments": {}}
     file = {

@@ -3,9 +3,9 @@
 import pytest
 from pika.exceptions import ChannelClosedByBroker
 
+from messages import count
 from processes import eventually
-
-QUORUM = {"x-queue-type": "quorum"}
+from queues import QUORUM, describe
 
 
 def runners(node, route, state):
@@ -25,22 +25,21 @@ def test_links_move_when_their_node_dies(make_cluster):
     first.api("PUT", "policies/%2F/p", {"pattern": "^federated$", "definition": {"federation-upstream": "up"}})
     for node in cluster:
         eventually(lambda node=node: len(runners(node, "shovels", "state")), 1)
-    eventually(lambda: runners(first, "federation-links", "status"), [first.get("queues/%2F/federated")["leader"]])
-    events = [channel.basic_get("events", auto_ack=True)[1] for _ in range(3)]
-    assert [it and (it.headers["node"], it.headers["user_who_performed_action"]) for it in events] == [
-        ("leveret@a", "guest"),
-        ("leveret@b", "guest"),
-        None,
-    ]
+    eventually(lambda: runners(first, "federation-links", "status") == [describe(first, "federated")["leader"]])
+    # Each node publishes its events by itself, so they have no order.
+    eventually(lambda: count(channel, "events"), 2)
+    events = [channel.basic_get("events", auto_ack=True)[1].headers for _ in range(2)]
+    told = sorted((it["node"], it["user_who_performed_action"]) for it in events)
+    assert (told, count(channel, "events")) == ([("leveret@a", "guest"), ("leveret@b", "guest")], 0)
 
     [name] = runners(first, "shovels", "state")
-    survivor = next(node for node in cluster if node is not cluster[name])
+    survivor = cluster.without(cluster[name])[0]
     survivor.api("DELETE", "shovels/vhost/%2F/s/restart")
     cluster[name].kill()
     channel = survivor.channel()
     channel.basic_publish("", "in", "m")
     assert next(channel.consume("federated", inactivity_timeout=60))[2] == b"m"
-    assert len(runners(survivor, "shovels", "state")) == 1
+    eventually(lambda: len(runners(survivor, "shovels", "state")), 1)
 
     cluster.start(cluster[name])
     eventually(lambda: runners(survivor, "shovels", "state"), [name])
@@ -62,7 +61,7 @@ def test_a_deleted_queue_has_one_event_that_names_the_user(make_cluster):
         second.channel().queue_delete(name)
     third.api("DELETE", "queues/%2F/over-http")
     channel.queue_delete("own")
-    eventually(lambda: channel.queue_declare("events", passive=True).method.message_count, 4)
+    eventually(lambda: count(channel, "events"), 4)
     events = [channel.basic_get("events", auto_ack=True)[1].headers for _ in range(4)]
     assert {it["name"]: (it["node"], it["user_who_performed_action"]) for it in events} == {
         "classic": ("leveret@b", "guest"),

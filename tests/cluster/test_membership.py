@@ -11,7 +11,7 @@ from messages import fill, take_all
 from processes import eventually
 from running import refusal
 
-# The first byte of its key.
+# The first byte of the key of a node's row among the stored definitions.
 ROW_OF_A_NODE = 12
 
 
@@ -84,8 +84,7 @@ def test_a_cluster_grows_and_shrinks(make_cluster):
 def test_a_removal_waits_for_a_message_that_is_confirmed_after_its_check(make_cluster):
     cluster = make_cluster(proxied=True)
     cluster.heal()
-    leader = cluster[cluster["a"].get("cluster")["leader"]]
-    asked, leaving = (node for node in cluster if node is not leader)
+    leader, asked, leaving = cluster.roles()
     fill(leaving, "q", [])
 
     # The node that is asked finds the queue empty, and its job is then held up on the way to the leader.
@@ -148,7 +147,8 @@ def test_a_node_replaces_itself_after_a_wipe_or_a_copy(make_cluster):
     shutil.rmtree(b.data_dir)
     b.data_dir = copy
     cluster.heal()
-    assert "is a copy" in b.log and a.nodes("address")["b"] == b.address
+    b.logged("is a copy")
+    assert a.nodes("address")["b"] == b.address
     assert take_all(a, "of b") == ["b"]
 
     # A blank node gets its queues back, empty.
@@ -157,13 +157,13 @@ def test_a_node_replaces_itself_after_a_wipe_or_a_copy(make_cluster):
     cluster.heal()
     assert queues(a) == {"of a": "a", "of b": "b", "of c": "c"}
     assert take_all(a, "of a") == []
-    assert ["come back empty" in node.log for node in cluster] == [True, False, False]
+    eventually(lambda: ["come back empty" in node.log for node in cluster], [True, False, False])
 
     # Its old directory has been replaced meanwhile, and so must join too.
     a.stop()
     a.data_dir = old
     cluster.heal()
-    assert "is joining" in a.log
+    a.logged("is joining")
     assert take_all(c, "of a") == ["a"]
 
     # Both are voters in full: they are a majority without the third.

@@ -5,26 +5,19 @@ import re
 import subprocess
 from pathlib import Path
 
-import pika
 import pytest
-import requests
 
+from messages import PERSISTENT, consume, wait_until
 from processes import eventually
+from queues import QUORUM, declare_on, wait_for_members
 
 MONITORING = Path(__file__).parents[2] / "packaging/monitoring"
 DASHBOARD = MONITORING / "grafana-dashboard.json"
-PERSISTENT = pika.BasicProperties(delivery_mode=2)
 
 
 def promtool(*arguments, stdin=None):
     result = subprocess.run(["promtool", *arguments], input=stdin, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def scrape(node, page):
-    with requests.Session() as http:
-        http.trust_env = False
-        return http.get(f"{node.url}/{page}", auth=node.login).text
 
 
 def test_promtool_accepts_the_rules_and_the_dashboards_queries(tmp_path):
@@ -47,13 +40,13 @@ def test_every_metric_that_they_name_exists(cluster):
     def names(text):
         return set(re.findall(r"\b(?:rabbitmq|leveret)_\w+", text))
 
-    plain, per_object = (re.sub(r"(?m)^#.*", "", scrape(node, page)) for page in ("metrics", "metrics/per-object"))
+    plain, per_object = (re.sub(r"(?m)^#.*", "", node.scrape(page)) for page in ("metrics", "metrics/per-object"))
     assert names(DASHBOARD.read_text()) - names(per_object) == set()
     for text in (plain, per_object):
         assert names((MONITORING / "alerts.yml").read_text()) - names(text) == set()
     for page in ("metrics", "metrics/per-object", "metrics/detailed?family=leveret_queue_metrics"):
         # This name of RabbitMQ's breaks Prometheus's conventions.
-        promtool("check", "metrics", stdin=re.sub(r".*cluster_peers_count.*\n", "", scrape(node, page)))
+        promtool("check", "metrics", stdin=re.sub(r".*cluster_peers_count.*\n", "", node.scrape(page)))
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
@@ -65,9 +58,10 @@ def test_any_node_says_which_consumer_holds_a_message(cluster, kind):
         publisher.basic_publish("", queue, node.name, PERSISTENT)
         channel = node.channel()
         channel.basic_qos(prefetch_count=1)
-        channel.basic_consume(queue, lambda *_: None, consumer_tag=f"on-{node}")
+        # A leader counts a delivery before it is committed, and so before the channel has it.
+        got = consume(channel, queue, consumer_tag=f"on-{node}")
+        wait_until(channel, lambda got=got: got)
     route = f"queues/%2F/{queue}"
-    eventually(lambda: a.get(route).get("messages_unacknowledged"), 2)
     for node in cluster:
         items = node.get(f"{route}/peek", params={"state": "unacked"})["items"]
         holders = {it["payload"]: (it["holder"]["consumer_tag"], it["holder"]["node"]) for it in items}
@@ -83,10 +77,11 @@ def test_the_history_keeps_what_a_lost_node_did_and_counts_a_queue_once(cluster)
     a, b, _ = cluster
     a.api("PUT", "vhosts/incident", {})
     channel = b.channel(vhost="incident")
-    for queue, kind, count in (("local", "classic", 1), ("replicated", "quorum", 10)):
-        channel.queue_declare(queue, durable=True, arguments={"x-queue-type": kind})
-        for _ in range(count):
-            channel.basic_publish("", queue, b"m", PERSISTENT)
+    declare_on(b, channel, "local", "incident")
+    channel.basic_publish("", "local", b"m", PERSISTENT)
+    channel.queue_declare("replicated", durable=True, arguments=QUORUM)
+    for _ in range(10):
+        channel.basic_publish("", "replicated", b"m", PERSISTENT)
 
     def latest():
         return [(it["messages_ready"], (it["worst_queue"] or {}).get("name")) for it in a.get("history/incident")[-1:]]
@@ -98,10 +93,9 @@ def test_the_history_keeps_what_a_lost_node_did_and_counts_a_queue_once(cluster)
         (it["messages_ready"], (it["worst_queue"] or {}).get("name")) for it in a.get("history/incident")
     ]
     b.start()
-    eventually(lambda: a.get("queues/incident/replicated").get("online", []).count("leveret@b"), 1)
+    leader = wait_for_members(a, "replicated", "incident")
     eventually(lambda: latest()[0][0], 11)
     # A node that stops leading, and goes on running, must no longer count the queue.
-    leader = cluster[a.get("queues/incident/replicated")["leader"].removeprefix("leveret@")]
     a.api("DELETE", "queues/quorum/incident/replicated/replicas/delete", {"node": f"leveret@{leader}"})
     eventually(lambda: a.get("queues/incident/replicated")["leader"] not in (None, f"leveret@{leader}"))
     since = a.get("history/incident")[-1]["timestamp"] + 2000

@@ -1,6 +1,5 @@
 """Each feature of a queue holds across a kill of its leader, and when a live queue becomes replicated."""
 
-import secrets
 import shutil
 import time
 from pathlib import Path
@@ -9,12 +8,11 @@ import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker, NackError
 
-from messages import take_all
+from messages import consume, consume_all, count, take_all, wait_until
 from processes import Cluster, eventually
-from running import PATIENCE
+from queues import QUORUM, dead_letters_to, describe, unique, wait_for_members
 
 DATA = Path(__file__).parents[1] / "data"
-QUORUM = {"x-queue-type": "quorum"}
 HOUR = 3_600_000
 
 
@@ -33,19 +31,11 @@ def cluster(own_cluster):
     own_cluster.end_test()
 
 
-def describe(node, queue):
-    return node.get(f"queues/%2F/{queue}")
-
-
-def wait_for_members(node, queue):
-    eventually(lambda: len(describe(node, queue).get("online", [])), 3)
-
-
 def declare(node, prefix="mirrored", auto_delete=False, **arguments):
     """A new durable queue that this node leads, or is the home of. Underscores in the arguments stand for dashes."""
     arguments = {name.replace("_", "-"): value for name, value in arguments.items()}
     while True:
-        name = f"{prefix}-{secrets.token_hex(4)}"
+        name = unique(prefix)
         with node.connect() as connection:
             connection.channel().queue_declare(name, durable=True, auto_delete=auto_delete, arguments=arguments)
         if prefix in ("mirrored", "quorum"):
@@ -55,49 +45,24 @@ def declare(node, prefix="mirrored", auto_delete=False, **arguments):
             return name
 
 
-def dead_letters_to(queue):
-    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
-
-
 def publish(channel, queue, *bodies, **properties):
     for body in bodies:
         channel.basic_publish("", queue, str(body), pika.BasicProperties(**properties))
 
 
-def count(channel, queue):
-    return channel.queue_declare(queue, passive=True).method.message_count
-
-
-def consume(channel, queue, **options):
-    """Returns the list that the deliveries go to, each as its method and its body."""
-    got = []
-    channel.basic_consume(queue, lambda _, method, __, body: got.append((method, body.decode())), **options)
-    return got
-
-
 def wait_for(channel, got, length):
     """Returns the bodies, once there are that many."""
-    end = time.monotonic() + PATIENCE
-    while len(got) < length:
-        assert time.monotonic() < end, got
-        channel.connection.process_data_events(0.05)
-    return [body for _, body in got]
-
-
-def drain(node, queue):
-    """Takes all that is ready. For many messages it is much quicker than `take_all`."""
-    channel = node.channel()
-    length = count(channel, queue)
-    bodies = wait_for(channel, consume(channel, queue, auto_ack=True), length)
-    channel.close()
-    return bodies
+    wait_until(channel, lambda: len(got) >= length)
+    return [body.decode() for _, body in got]
 
 
 def gather(node, queue, length):
-    """Takes messages until so many different ones have come. A failover may repeat a dead letter."""
-    bodies = {}
-    eventually(lambda: len(bodies.update(dict.fromkeys(drain(node, queue))) or bodies), length)
-    return list(bodies)
+    """Takes messages until so many different ones have come, and all that were there. A failover may repeat a dead letter."""
+    with node.connect() as connection:
+        channel = connection.channel()
+        waiting, got = count(channel, queue), consume(channel, queue, bytes.decode, auto_ack=True)
+        wait_until(channel, lambda: len(got) >= waiting and len({body for _, body in got}) >= length)
+    return list(dict.fromkeys(body for _, body in got))
 
 
 def is_gone(node, queue):
@@ -221,7 +186,7 @@ def test_timeouts_and_deletions_go_on_under_the_next_leader(cluster):
 
 def test_a_policy_comes_and_goes_on_a_live_queue(cluster):
     a, b, c = cluster
-    dead = f"live-{secrets.token_hex(4)}"
+    dead = unique("live")
     retry = {"x_delayed_retry_type": "returned", "x_delayed_retry_min": HOUR}
     queue = declare(a, "live", x_queue_mode="lazy", x_max_priority=2, **retry, **dead_letters_to(dead))
     publisher, near, far = b.channel(), a.channel(), c.channel()
@@ -256,14 +221,14 @@ def test_a_policy_comes_and_goes_on_a_live_queue(cluster):
     eventually(lambda: len(describe(b, queue).get("members", [])) <= 1)
     far.basic_ack(got[far][3][0].delivery_tag, multiple=True)
     assert wait_for(far, got[far], 6)[4:] == bodies[5:7]
-    assert drain(a, queue) == [*bodies[7:], "last"]
+    assert consume_all(a, queue) == [*bodies[7:], "last"]
     # The one that waits for its retry is still there.
     assert publisher.queue_purge(queue).method.message_count == 1
 
 
 def test_dead_letters_that_wait_are_copied_and_outlive_the_leader(cluster):
     a, b, c = cluster
-    dead = f"mirrored-{secrets.token_hex(4)}"
+    dead = unique("mirrored")
     arguments = {"x_dead_letter_strategy": "at-least-once", "x_overflow": "reject-publish", "x_message_ttl": 0}
     queue = declare(a, "lone", x_quorum_initial_group_size=1, **arguments, **QUORUM, **dead_letters_to(dead))
     # They are more than a queue keeps in memory, and have no target yet.
@@ -293,5 +258,5 @@ def test_the_queues_of_the_first_release_gain_members(make_cluster):
 
     b.wipe()
     assert take_all(a, "ranked") == ["high", "low"]
-    assert [int(body) for body in drain(c, "deep")] == list(range(1, 400))
+    assert [int(body) for body in consume_all(c, "deep")] == list(range(1, 400))
     assert c.channel().basic_get("counted")[1].headers == {"x-delivery-count": 1}

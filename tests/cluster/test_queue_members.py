@@ -1,24 +1,15 @@
 """How an operator sees and steers the members of replicated queues."""
 
-import uuid
 from urllib.parse import quote
 
 import pika
 import pytest
-import requests
 
+from messages import PERSISTENT
 from processes import eventually
+from queues import QUORUM, names, shows
 
-QUORUM = {"x-queue-type": "quorum"}
 CHECKS = "health/checks"
-
-
-def names(*nodes):
-    return sorted(f"leveret@{node}" for node in nodes)
-
-
-def shows(node, route, **expected):
-    eventually(lambda: {field: node.get(route).get(field) for field in expected}, expected)
 
 
 def declare(node, vhost, queue, bodies=(), arguments=QUORUM):
@@ -26,7 +17,7 @@ def declare(node, vhost, queue, bodies=(), arguments=QUORUM):
     channel = node.channel(vhost=vhost)
     channel.queue_declare(queue, durable=True, arguments=arguments)
     for body in bodies:
-        channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2))
+        channel.basic_publish("", queue, body, PERSISTENT)
     return channel, f"queues/{quote(vhost, safe='')}/{queue}"
 
 
@@ -34,31 +25,15 @@ def peeked(node, route):
     return [item["payload"] for item in node.get(f"{route}/peek")["items"]]
 
 
-def metrics(node):
-    with requests.Session() as http:
-        http.trust_env = False
-        lines = http.get(f"{node.url}/metrics/per-object", auth=node.login).text.splitlines()
-    return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-
-
 def failing(node, check):
     return [queue["name"] for queue in node.call("GET", f"{CHECKS}/{check}").json().get("queues", [])]
-
-
-@pytest.fixture
-def vhost(cluster):
-    name = f"members-{uuid.uuid4().hex[:8]}"
-    cluster["a"].api("PUT", f"vhosts/{name}", {})
-    yield name
-    cluster.heal()
-    cluster["a"].api("DELETE", f"vhosts/{name}")
 
 
 def test_figures_peeks_consumers_and_metrics_follow_the_leader(cluster, vhost):
     _, route = declare(cluster["a"], vhost, "q", ["one", "two", "three"], {**QUORUM, "x-single-active-consumer": True})
     shows(cluster["b"], route, members=names(*cluster), online=names(*cluster), state="running")
     old = cluster[cluster["b"].get(route)["node"]]
-    others = [node for node in cluster if node is not old]
+    others = cluster.without(old)
     for node in others:
         channel = node.channel(vhost=vhost)
         channel.basic_qos(prefetch_count=1)
@@ -79,7 +54,7 @@ def test_figures_peeks_consumers_and_metrics_follow_the_leader(cluster, vhost):
         ("leveret_queue_members_online", {"2"}),
         ("rabbitmq_queue_messages", {None, "3"}),
     ):
-        eventually(lambda name=name: {metrics(node).get(name + labels) for node in others}, expected)
+        eventually(lambda name=name: {node.metrics().get(name + labels) for node in others}, expected)
     assert others[0].get(route)["replication"]["elections"] >= 1
 
 

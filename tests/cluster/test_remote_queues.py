@@ -2,9 +2,7 @@
 
 import hashlib
 import random
-import secrets
 import threading
-import time
 from contextlib import contextmanager, suppress
 
 import amqp
@@ -12,38 +10,20 @@ import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker, NackError
 
+from messages import PERSISTENT, consume, count, wait_until
 from processes import eventually
+from queues import dead_letters_to, declare_on, unique
 from running import PATIENCE
 
 MIB = 1 << 20
-PERSISTENT = pika.BasicProperties(delivery_mode=2)
 
 
 def declare(node, durable=True, **arguments):
     """A new queue, whose home is this node."""
-    name = f"remote-{secrets.token_hex(4)}"
+    name = unique("remote")
     with node.connect() as connection:
-        connection.channel().queue_declare(name, durable=durable, arguments=arguments)
+        declare_on(node, connection.channel(), name, durable=durable, arguments=arguments)
     return name
-
-
-def count(channel, queue):
-    return channel.queue_declare(queue, passive=True).method.message_count
-
-
-def wait_until(channel, condition):
-    """Handles the events of the channel's connection meanwhile."""
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < end
-        channel.connection.process_data_events(0.05)
-
-
-def consume(channel, queue, **options):
-    """Returns the list that the deliveries go to, each as its method and its body."""
-    got = []
-    channel.basic_consume(queue, lambda _, method, __, body: got.append((method, body)), **options)
-    return got
 
 
 def publish_once_reachable(channel, queue, body):
@@ -159,7 +139,7 @@ def test_a_lost_link_nacks_cancels_and_requeues_and_an_old_ack_settles_nothing_n
 def test_dead_letters_wait_for_a_target_that_cannot_be_reached(cluster):
     a, b, _ = cluster
     target = declare(b)
-    source = declare(a, **{"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": target})
+    source = declare(a, **{"x-message-ttl": 0, **dead_letters_to(target)})
     cluster.network.cut(a, b, kinds=["data"])
     publisher, receiver = a.channel(), b.channel()
     for number in range(5):
@@ -175,10 +155,7 @@ def test_dead_letters_wait_for_a_target_that_cannot_be_reached(cluster):
 def test_dead_letters_behind_a_stalled_link_wait_in_their_queue_and_let_others_pass(cluster):
     a, b, _ = cluster
     far, near = declare(b), declare(a)
-    to_far, to_near = (
-        declare(a, **{"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": target})
-        for target in (far, near)
-    )
+    to_far, to_near = (declare(a, **{"x-message-ttl": 0, **dead_letters_to(target)}) for target in (far, near))
     channel, receiver = a.channel(), b.channel()
     assert count(channel, far) == 0
     cluster.network.stall(a, b, kinds=["data"])
@@ -213,7 +190,7 @@ def test_a_global_prefetch_is_exact_over_three_nodes(cluster):
 
 def test_one_publish_reaches_thousands_of_remote_queues(cluster):
     a, b, _ = cluster
-    vhost, total = f"many-{secrets.token_hex(4)}", 2000
+    vhost, total = unique("many"), 2000
     queues = [f"q{number}" for number in range(total)]
     a.api("PUT", f"vhosts/{vhost}")
     a.api("PUT", f"permissions/{vhost}/guest", {"configure": ".*", "write": ".*", "read": ".*"})

@@ -4,14 +4,11 @@ import json
 import os
 import subprocess
 
-import pika
-
 import pairs
-from messages import fill, take_all
+from messages import PERSISTENT, consume_all, fill, take_all
 from processes import eventually
+from queues import QUORUM, wait_for_members
 from running import PATIENCE, environment, leveret
-
-QUORUM = {"x-queue-type": "quorum"}
 
 
 def fill_quickly(node, queue, bodies, arguments):
@@ -19,30 +16,15 @@ def fill_quickly(node, queue, bodies, arguments):
     channel.queue_declare(queue, durable=True, arguments=arguments)
     channel.tx_select()
     for body in bodies:
-        channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2))
+        channel.basic_publish("", queue, body, PERSISTENT)
     channel.tx_commit()
-
-
-def consume_all(node, queue):
-    channel, bodies = node.channel(), []
-    count = channel.queue_declare(queue, passive=True).method.message_count
-    deliveries = channel.consume(queue, auto_ack=True)
-    while len(bodies) < count:
-        bodies.append(next(deliveries)[2].decode())
-    channel.close()
-    return bodies
-
-
-def leader_of(cluster, node, queue):
-    eventually(lambda: len(node.get(f"queues/%2F/{queue}").get("online", [])), 3)
-    return cluster[node.get(f"queues/%2F/{queue}")["leader"]]
 
 
 def test_messages_go_from_a_replicated_queue_to_a_remote_one_and_back_through_a_third_node(cluster):
     bodies = [f"{number:04}".ljust(8000, "x") for number in range(2500)]
     fill_quickly(cluster["a"], "repair-replicated", bodies, QUORUM)
-    leader = leader_of(cluster, cluster["a"], "repair-replicated")
-    home, asked = (node for node in cluster if node is not leader)
+    leader = wait_for_members(cluster["a"], "repair-replicated")
+    home, asked = cluster.without(leader)
     fill(home, "repair-remote", [])
 
     page = asked.get("queues/%2F/repair-replicated/peek?offset=2400&count=3")
@@ -68,8 +50,8 @@ def test_messages_go_from_a_replicated_queue_to_a_remote_one_and_back_through_a_
 def test_a_move_follows_its_queue_to_the_next_leader(cluster):
     bodies = [str(number) for number in range(3000)]
     fill_quickly(cluster["a"], "repair-failover", bodies, QUORUM)
-    leader = leader_of(cluster, cluster["a"], "repair-failover")
-    asked = next(node for node in cluster if node is not leader)
+    leader = wait_for_members(cluster["a"], "repair-failover")
+    asked = cluster.without(leader)[0]
     # Such a destination is sent one message at a time, so the move lasts.
     asked.api(
         "PUT", "policies/%2F/slow", {"pattern": "^repair-slow$", "definition": {"overflow": "reject-publish-dlx"}}
@@ -107,7 +89,7 @@ def test_a_backup_says_what_it_lacks_and_has_no_members_identity(make_cluster):
     fill(b, "of b", ["b"])
     bodies = [str(number) for number in range(100)]
     fill_quickly(a, "replicated", bodies, QUORUM)
-    leader_of(cluster, a, "replicated")
+    wait_for_members(a, "replicated")
     first, second = cluster.folder / "first", cluster.folder / "second"
     assert "of a  none: it is on another node" in b.admin("backup", first)
     manifest = b.admin("backup", second, "--json")
@@ -124,9 +106,9 @@ def test_a_backup_says_what_it_lacks_and_has_no_members_identity(make_cluster):
     b.wipe()
     b.data_dir = first
     cluster.heal()
+    b.logged("is joining")
     # The node had nothing to give up, so it did not have to find out that the directory is a copy.
     assert "is a copy" not in b.log
-    assert "is joining" in b.log
     assert take_all(c, "of b") == ["b"]
 
     for node in cluster:

@@ -1,24 +1,19 @@
 """The stalls that only a cluster has, seen through any node."""
 
-import threading
 import time
-import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from processes import eventually
+from queues import QUORUM, declare_replicated, describe
 
 
 @pytest.fixture
 def queue(cluster):
     """A quorum queue with all its members: its name, its leader's node, and the other two."""
-    name = f"stalls-{uuid.uuid4().hex[:8]}"
-    channel = cluster["a"].channel()
-    channel.queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
-    channel.basic_publish("", name, b"waits for a leader")
-    eventually(lambda: len(cluster["a"].get(f"queues/%2F/{name}")["online"]), 3)
-    leader = cluster[cluster["a"].get(f"queues/%2F/{name}")["leader"]]
-    yield name, leader, [node for node in cluster if node is not leader]
+    name, leader, *others = declare_replicated(cluster, QUORUM)
+    yield name, leader, others
     cluster.heal()
     cluster["a"].api("DELETE", f"queues/%2F/{name}")
 
@@ -34,13 +29,22 @@ def test_a_slow_follower_is_named_once_a_commit_needs_it(cluster, queue):
     channel.basic_publish("", name, b"opens the session")
     cluster.network.stall(leader, absent, kinds=["replication"])
     cluster.network.stall(leader, slow, kinds=["replication"])
-    threading.Timer(0.5, cluster.network.release, [leader, slow]).start()
-    channel.basic_publish("", name, b"waits")
+    with ThreadPoolExecutor() as pool:
+        confirmed = pool.submit(channel.basic_publish, "", name, b"waits")
+        # The leader counts a message before it is committed.
+        eventually(lambda: describe(leader, name)["messages"], 2)
+        time.sleep(0.5)
+        cluster.network.release(leader, slow)
+        confirmed.result()
+
+    def waits(node):
+        found = stalls(node, "slow_follower", began, 0.25)
+        return [(it["node"], it["vhost"], it["queue"], it["detail"]) for it in found]
+
+    # A slow disk adds stalls of its own.
+    expected = (f"leveret@{leader}", "/", name, f"a commit waited for node {slow}")
     for node in cluster:
-        eventually(lambda node=node: bool(stalls(node, "slow_follower", began, 0.25)))
-        stall = stalls(node, "slow_follower", began, 0.25)[0]
-        assert (stall["node"], stall["vhost"], stall["queue"]) == (f"leveret@{leader}", "/", name)
-        assert stall["detail"] == f"a commit waited for node {slow}"
+        eventually(lambda node=node: expected in waits(node))
     assert "node" in absent.admin("list", "stalls").splitlines()[0].split()
     assert {it["node"] for it in absent.admin("top", "--json")["reactors"]} == {f"leveret@{it}" for it in cluster}
 
@@ -58,7 +62,10 @@ def test_an_election_lasts_from_the_old_leaders_last_word_and_that_node_knows_it
 
 
 def test_the_definitions_have_elections_too(cluster):
-    leader = cluster[cluster["a"].get("cluster")["leader"]]
-    other, began = next(node for node in cluster if node is not leader), time.time()
+    (leader, other, third), began = cluster.roles(), time.time()
+    # An election that falls within a pause of the node is not listed, so this one must outlast any pause.
+    cluster.network.stall(other, third)
     leader.kill()
+    eventually(lambda: other.sees_up([third]), False)
+    cluster.network.heal()
     eventually(lambda: "the definitions had no leader" in [it["detail"] for it in stalls(other, "election", began, 0)])

@@ -1,18 +1,11 @@
 """What the consumers of a stream see when its leader changes under load, or while they are idle."""
 
-import secrets
-
 import pika
 import pytest
 
-from test_resuming import count, leader_of, streaming, wait_until
-
-
-def declare(cluster):
-    stream = f"failover-{secrets.token_hex(4)}"
-    cluster["a"].channel().queue_declare(stream, durable=True, arguments={"x-queue-type": "stream"})
-    leader = leader_of(cluster["a"], stream)
-    return stream, leader, *(node for node in cluster if node is not leader)
+from messages import count, wait_until
+from publishers import publishing
+from queues import STREAM, declare_replicated
 
 
 def consume(channel, stream, arguments, prefetch=100, acks=True):
@@ -32,10 +25,10 @@ def consume(channel, stream, arguments, prefetch=100, acks=True):
 
 @pytest.mark.parametrize("fault", ["kill", "stop", "pause"])
 def test_every_message_has_one_offset_for_a_live_consumer_and_a_later_one(cluster, fault):
-    stream, leader, *others = declare(cluster)
+    stream, leader, *others = declare_replicated(cluster, STREAM)
     live, later = others[0].channel(), others[1].channel()
     seen = consume(live, stream, {}, prefetch=60_000)
-    with streaming(stream, *others) as publishers:
+    with publishing(stream, *others) as publishers:
         getattr(leader, fault)()
     total = sum(publisher.sent for publisher in publishers)
     assert count(later, stream) == total
@@ -49,7 +42,7 @@ def test_every_message_has_one_offset_for_a_live_consumer_and_a_later_one(cluste
 
 
 def test_a_consumer_that_has_had_nothing_misses_nothing_while_its_node_finds_the_leader(cluster):
-    stream, leader, one, other = declare(cluster)
+    stream, leader, one, other = declare_replicated(cluster, STREAM)
     publisher, idle = one.channel(), other.channel()
     publisher.basic_publish("", stream, "0")
     seen = consume(idle, stream, {"x-stream-offset": "next"})
@@ -61,7 +54,7 @@ def test_a_consumer_that_has_had_nothing_misses_nothing_while_its_node_finds_the
 
 
 def test_acknowledgements_out_of_order_move_a_filtered_name_rightly_across_a_failover(cluster):
-    stream, leader, one, other = declare(cluster)
+    stream, leader, one, other = declare_replicated(cluster, STREAM)
     publisher, channel = one.channel(), other.channel()
     for number in range(20):
         headers = {"x-stream-filter-value": "odd" if number % 2 else "even"}

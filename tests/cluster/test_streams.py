@@ -1,23 +1,12 @@
 """Streams through failovers, and as an operator sees them from any node."""
 
-import secrets
-
 import pytest
 
+from messages import wait_until
 from processes import eventually
-from test_queue_members import metrics, names, shows
-from test_resuming import leader_of, wait_until
+from queues import STREAM, declare_replicated, names, shows, unique
 
-STREAM = {"x-queue-type": "stream"}
 BILLING = {"x-stream-consumer-name": "billing"}
-
-
-def declare(cluster):
-    """Returns a new stream, its leader and the two other nodes."""
-    stream = f"stream-{secrets.token_hex(4)}"
-    cluster["a"].channel().queue_declare(stream, durable=True, arguments=STREAM)
-    leader = leader_of(cluster["a"], stream)
-    return stream, leader, *(node for node in cluster if node is not leader)
 
 
 def publish(channel, stream, *bounds):
@@ -40,7 +29,7 @@ def consume(channel, stream, prefetch=100, **arguments):
 
 
 def test_a_consumer_goes_on_and_a_name_resumes_after_a_failover(cluster):
-    stream, leader, one, other = declare(cluster)
+    stream, leader, one, other = declare_replicated(cluster, STREAM)
     publisher, lasting, leaving = one.channel(), other.channel(), leader.channel()
     publish(publisher, stream, 20)
     seen, seen_by_name = consume(lasting, stream, 5), consume(leaving, stream, **BILLING)
@@ -62,14 +51,13 @@ def test_a_consumer_goes_on_and_a_name_resumes_after_a_failover(cluster):
 
 
 def test_a_member_that_lost_its_disk_catches_up_with_messages_and_names(cluster):
-    stream, leader, wiped, other = declare(cluster)
+    stream, leader, wiped, other = declare_replicated(cluster, STREAM)
     route, channel = f"queues/%2F/{stream}", leader.channel()
     publish(channel, stream, 10)
     seen = consume(channel, stream, **BILLING)
     wait_until(channel, lambda: len(seen) == 10)
     channel.basic_ack(4, multiple=True)
     channel.close()
-    wiped.kill()
     wiped.wipe()
     cluster.heal()
     shows(leader, route, online=names(*cluster))
@@ -83,7 +71,7 @@ def test_a_member_that_lost_its_disk_catches_up_with_messages_and_names(cluster)
 
 
 def test_offsets_peeks_and_checks_are_the_same_through_every_node(cluster):
-    stream, leader, follower, _ = declare(cluster)
+    stream, leader, follower, _ = declare_replicated(cluster, STREAM)
     route, channel = f"queues/%2F/{stream}", follower.channel()
     publish(channel, stream, 10)
     seen = consume(channel, stream, **BILLING)
@@ -95,18 +83,10 @@ def test_offsets_peeks_and_checks_are_the_same_through_every_node(cluster):
         assert [item["offset"] for item in node.get(f"{route}/peek?offset=4&count=2")["items"]] == [4, 5]
         shows(node, route, type="stream", messages=10, first_offset=0, next_offset=10, max_lag=7)
         assert node.call("DELETE", f"{route}/contents").status_code == 400
-    assert metrics(leader)[f'leveret_stream_consumer_lag{{vhost="/",queue="{stream}",name="billing"}}'] == "7"
+    assert leader.metrics()[f'leveret_stream_consumer_lag{{vhost="/",queue="{stream}",name="billing"}}'] == "7"
     assert len(follower.get(f"queues/quorum/%2F/{stream}/status")) == 3
-    assert follower.admin("offsets", stream).split() == [
-        "name",
-        "next_offset",
-        "lag",
-        "consumers",
-        "billing",
-        "3",
-        "7",
-        "0",
-    ]
+    table = [line.split() for line in follower.admin("offsets", stream).splitlines()]
+    assert table == [["name", "next_offset", "lag", "consumers"], ["billing", "3", "7", "0"]]
     follower.admin("offsets", stream, "--remove", "billing")
     assert leader.admin("offsets", stream, "--json") == []
 
@@ -120,7 +100,7 @@ def test_offsets_peeks_and_checks_are_the_same_through_every_node(cluster):
 
 
 def test_a_stream_of_one_member_can_grow(cluster):
-    a, stream = cluster["a"], f"stream-{secrets.token_hex(4)}"
+    a, stream = cluster["a"], unique("stream")
     channel, route = a.channel(), f"queues/%2F/{stream}"
     channel.queue_declare(stream, durable=True, arguments={**STREAM, "x-initial-cluster-size": 1})
     publish(channel, stream, 3)

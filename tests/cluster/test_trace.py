@@ -2,10 +2,8 @@
 
 import json
 
-import pika
-
-from messages import fill
-from processes import eventually
+from messages import PERSISTENT, fill
+from queues import QUORUM, dead_letters_to, names, wait_for_members
 
 
 def trace(node, match):
@@ -14,11 +12,12 @@ def trace(node, match):
     return response
 
 
-def until(response, name):
+def until(response, *awaited):
+    """The steps so far, once each of these has come. They are given as some of their fields."""
     steps = []
     for step in map(json.loads, response.iter_lines(chunk_size=None)):
         steps.append(step)
-        if step["step"] == name:
+        if all(any(fields.items() <= it.items() for it in steps) for fields in awaited):
             break
     return steps
 
@@ -26,17 +25,16 @@ def until(response, name):
 def test_a_message_is_followed_across_three_nodes_and_through_replication(cluster):
     a, b, c = cluster
     fill(c, "traced-parked", [])
-    arguments = {"x-queue-type": "quorum", "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "traced-parked"}
+    arguments = QUORUM | dead_letters_to("traced-parked")
     b.channel().queue_declare("traced", durable=True, arguments=arguments)
-    eventually(lambda: len(a.get("queues/%2F/traced").get("online", [])), 3)
-    leader = a.get("queues/%2F/traced")["leader"]
+    [leader] = names(wait_for_members(a, "traced"))
     with trace(c, "routing_key=traced") as response:
-        a.channel().basic_publish("", "traced", "m", pika.BasicProperties(delivery_mode=2))
+        a.channel().basic_publish("", "traced", "m", PERSISTENT)
         channel = c.channel()
         channel.basic_reject(next(channel.consume("traced"))[0].delivery_tag, requeue=False)
         channel = a.channel()
         channel.basic_ack(next(channel.consume("traced-parked"))[0].delivery_tag)
-        steps = until(response, "acked")
+        steps = until(response, {"step": "acked"}, {"step": "stored", "queue": "traced"})
 
     assert {step["message"] for step in steps} == {1}
     first, third = "leveret@a", "leveret@c"
@@ -62,7 +60,7 @@ def test_a_message_is_followed_across_three_nodes_and_through_replication(cluste
 def test_a_trace_says_which_node_it_misses(cluster):
     with trace(cluster["a"], "type=none") as response:
         cluster["c"].kill()
-        assert until(response, "node_missing")[-1]["node"] == "leveret@c"
+        assert until(response, {"step": "node_missing"})[-1]["node"] == "leveret@c"
 
 
 def test_the_firehose_has_the_clients_of_every_node(cluster):

@@ -11,8 +11,9 @@ from pathlib import Path
 import pika
 import pytest
 
-from messages import fill, take_all
+from messages import PERSISTENT, fill, take_all
 from processes import eventually
+from queues import QUORUM, wait_for_members
 from running import leveret
 
 PROJECT = Path(__file__).parents[2]
@@ -59,7 +60,7 @@ def fill_with_everything(node):
         "POST", "definitions", {"parameters": [{"vhost": "/", "component": "shovel", "name": "s", "value": SHOVEL}]}
     )
     channel = node.channel()
-    channel.queue_declare("payments", durable=True, arguments={"x-queue-type": "quorum"})
+    channel.queue_declare("payments", durable=True, arguments=QUORUM)
     channel.queue_declare("orders", durable=True)
     channel.queue_bind("orders", "amq.topic", "eu.#")
     described = pika.BasicProperties(delivery_mode=2, message_id="42", headers={"tenant": "acme"})
@@ -131,7 +132,7 @@ def publish_through_any_node(cluster, confirmed, stop):
         with suppress(pika.exceptions.AMQPError, OSError):
             channel = node.channel()
             while not stop.wait(0.01):
-                channel.basic_publish("", "payments", str(len(confirmed)), pika.BasicProperties(delivery_mode=2))
+                channel.basic_publish("", "payments", str(len(confirmed)), PERSISTENT)
                 confirmed.append(str(len(confirmed)))
         if stop.is_set():
             return
@@ -143,7 +144,7 @@ def test_it_becomes_a_cluster_whose_nodes_are_replaced_one_by_one(old_broker):
     a.stop()
     a.peers = cluster.nodes
     cluster.start()
-    eventually(lambda: len(a.get("queues/%2F/payments")["online"]), 3)
+    wait_for_members(a, "payments")
 
     confirmed, stop = [], threading.Event()
     publisher = threading.Thread(target=publish_through_any_node, args=(cluster, confirmed, stop))

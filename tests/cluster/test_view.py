@@ -2,38 +2,29 @@
 
 import re
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import quote
 
 import pika
 import pytest
-import requests
 
 from authority import Authority
+from messages import PERSISTENT
 from processes import eventually
+from queues import declare_on
 
 ALL = {"configure": ".*", "write": ".*", "read": ".*"}
 QUORUM_OF_ONE = {"x_queue_type": "quorum", "x_quorum_initial_group_size": 1}
 GET_ONE = {"count": 1, "ackmode": "ack_requeue_true"}
 
 
-@pytest.fixture
-def vhost(cluster):
-    name = f"view-{uuid.uuid4().hex[:8]}"
-    cluster["a"].api("PUT", f"vhosts/{name}", {})
-    yield name
-    cluster.heal()
-    cluster["a"].api("DELETE", f"vhosts/{name}")
-
-
 def declare(node, vhost, queue, bodies=(), **arguments):
     """Makes a durable queue on this node, and returns the channel."""
     channel = node.channel(vhost=vhost)
-    channel.queue_declare(queue, durable=True, arguments={key.replace("_", "-"): it for key, it in arguments.items()})
+    declare_on(node, channel, queue, vhost, arguments={key.replace("_", "-"): it for key, it in arguments.items()})
     for body in bodies:
-        channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2))
+        channel.basic_publish("", queue, body, PERSISTENT)
     return channel
 
 
@@ -47,13 +38,6 @@ def listed(node, route, *names, **query):
 
 def publish(node, vhost, key):
     return node.call("POST", f"exchanges/{vhost}/amq.default/publish", {"routing_key": key, "payload": "by HTTP"})
-
-
-def metrics(node):
-    with requests.Session() as http:
-        http.trust_env = False
-        lines = http.get(f"{node.url}/metrics/per-object", auth=node.login).text.splitlines()
-    return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
 
 
 def add_user(node, vhost, tags):
@@ -82,7 +66,7 @@ def test_queues_of_all_nodes_are_sorted_paged_and_added_up(cluster, vhost):
     expected = ("running", 12, "leveret@b", ["leveret@b"], ["leveret@b"])
     shown = ("state", "message_bytes", "leader", "members", "online")
     eventually(lambda: fields(c.get(f"queues/{vhost}/on-b"), *shown), expected)
-    eventually(lambda: set(c.get(f"queues/{vhost}/on-b")), set(b.get(f"queues/{vhost}/on-b")))
+    eventually(lambda: set(c.get(f"queues/{vhost}/on-b")) == set(b.get(f"queues/{vhost}/on-b")))
     eventually(lambda: {node for (node,) in listed(a, "reactors", "node")}, {f"leveret@{node}" for node in cluster})
     assert len({node.get("cluster-name")["name"] for node in cluster}) == 1
 
@@ -190,10 +174,10 @@ def test_metrics_count_a_queue_on_its_home_alone(cluster, vhost):
     declare(b, vhost, "q")
     a.channel(vhost=vhost).basic_publish("", "q", "m")
     series = f'rabbitmq_queue_messages{{vhost="{vhost}",queue="q"}}'
-    assert [metrics(node).get(series) for node in cluster] == [None, "1", None]
-    assert any(re.match(r'rabbitmq_identity_info\{rabbitmq_node="leveret@b"', name) for name in metrics(b))
-    eventually(lambda: fields(metrics(a), "leveret_node_ready", 'leveret_peer_up{peer="leveret@c"}'), ("1", "1"))
-    eventually(lambda: float(metrics(a).get('leveret_peer_round_trip_seconds{peer="leveret@c"}', 0)) > 0)
+    assert [node.metrics().get(series) for node in cluster] == [None, "1", None]
+    assert any(re.match(r'rabbitmq_identity_info\{rabbitmq_node="leveret@b"', name) for name in b.metrics())
+    eventually(lambda: fields(a.metrics(), "leveret_node_ready", 'leveret_peer_up{peer="leveret@c"}'), ("1", "1"))
+    eventually(lambda: float(a.metrics().get('leveret_peer_round_trip_seconds{peer="leveret@c"}', 0)) > 0)
 
 
 def test_changes_of_one_user_through_two_nodes_do_not_undo_each_other(cluster, vhost):
@@ -239,7 +223,7 @@ def test_the_api_goes_on_without_a_node(cluster, vhost, fault):
     eventually(lambda: a.nodes("state")["c"], "down")
     assert (a.nodes("messages")["c"], a.get("nodes/c")["running"]) == (None, False)
     assert a.get(f"vhosts/{vhost}")["cluster_state"]["leveret@c"] == "nodedown"
-    assert metrics(a)['leveret_peer_state{peer="leveret@c",state="down"}'] == "1"
+    assert a.metrics()['leveret_peer_state{peer="leveret@c",state="down"}'] == "1"
     route = f"queues/{vhost}/away"
     answers = [
         a.call("GET", f"{route}/peek"),

@@ -62,7 +62,6 @@ test("a session ends after eight hours without use, and not while it is used", a
   await own.start({ env: { LD_PRELOAD: library, FAKETIME_TIMESTAMP_FILE: setClock(0), FAKETIME_NO_CACHE: "1" } });
   const page = await openConsole(context, own);
   await visit(page, ["users"]);
-  // The second request leaves after the clock was set.
   const nextAnswer = async () => (await (await page.waitForRequest(/api\/users/)).response())?.status();
   for (const hours of [7, 14]) {
     setClock(hours);

@@ -12,11 +12,14 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Broker } from "./broker.js";
 
-/** They lie below those that the system hands out, so they stay free until a node listens. */
+/**
+ * They lie below those that the system hands out, so they stay free until a node listens. And they lie above 10080, the
+ * last of those that browsers and `fetch` refuse.
+ */
 export async function freePorts(count) {
   const ports = new Set();
   while (ports.size < count) {
-    const server = createServer().listen(randomInt(10_000, 20_000), "127.0.0.1");
+    const server = createServer().listen(randomInt(10_081, 20_000), "127.0.0.1");
     if (await once(server, "listening").catch(() => false)) ports.add(server.address().port);
     await new Promise((resolve) => server.close(resolve));
   }

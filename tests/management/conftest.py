@@ -2,5 +2,5 @@
 
 import pytest
 
-pytest.register_assert_rewrite("mgmt")
+pytest.register_assert_rewrite("mgmt", "scraping")
 pytest_plugins = ["mgmt_fixtures"]

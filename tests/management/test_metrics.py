@@ -1,4 +1,4 @@
-"""/metrics"""
+"""The pages of metrics for Prometheus."""
 
 import itertools
 import re
@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pika
 import pytest
-import requests
+from scraping import fetch, scrape
 
-from mgmt import ADMIN, API_ROOT, User, eventually, numbered
+from mgmt import ADMIN, User, eventually, numbered
 
 METRICS_DOC = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-SAMPLE = re.compile(r'[a-z_]+(\{([a-z_]+="([^"\\\n]|\\["\\n])*",?)+\})? [0-9.]+')
 # What RabbitMQ's overview dashboard and its widely copied alerts ask for.
 EXPECTED = """
     identity_info build_info erlang_uptime_seconds process_resident_memory_bytes resident_memory_limit_bytes
@@ -23,20 +22,6 @@ EXPECTED = """
     global_messages_delivered_consume_auto_ack_total alarms_memory_used_watermark alarms_free_disk_space_watermark
     alarms_file_descriptor_limit channel_messages_unroutable_dropped_total queue_messages queue_consumers
 """
-
-
-def fetch(page, auth=None):
-    with requests.Session() as session:
-        session.trust_env = False
-        return session.get(API_ROOT.removesuffix("api/") + page, auth=auth)
-
-
-def scrape(page="metrics", auth=None):
-    lines = [line for line in fetch(page, auth).text.removesuffix("\n").split("\n") if not line.startswith("#")]
-    assert [line for line in lines if not SAMPLE.fullmatch(line)] == []
-    samples = {series: float(value) for series, _, value in (line.rpartition(" ") for line in lines)}
-    assert len(samples) == len(lines)
-    return samples
 
 
 def test_rabbitmqs_names_are_there():
@@ -88,7 +73,8 @@ def test_times_of_messages_are_in_histograms(admin, vhost):
     vhost.queue("q")
     before = scrape()
     vhost.send("q", *numbered(3), delivery_mode=2)
-    time.sleep(0.15)
+    # A wait ends with the start of the get's turn, so this is well over the 0.15 s that the checks need.
+    time.sleep(0.5)
     for _ in range(2):
         vhost.channel.basic_ack(vhost.channel.basic_get("q")[0].delivery_tag)
     vhost.depth("q")

@@ -1,6 +1,6 @@
 """Rates and consumer capacity cover the last few seconds, whoever looked when."""
 
-from test_metrics import scrape
+from scraping import scrape
 
 from mgmt import ADMIN, eventually, has, numbered, path
 

@@ -1,7 +1,7 @@
 """Streams in the HTTP API and the metrics."""
 
 import pytest
-from test_metrics import scrape
+from scraping import scrape
 
 from mgmt import ADMIN, eventually, exactly, has, numbered
 

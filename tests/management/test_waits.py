@@ -38,14 +38,17 @@ def test_queues_are_ranked_by_how_far_behind_they_are(admin, vhost, kind):
         vhost.send(name, *numbered(3), delivery_mode=2)
         time.sleep(0.05)
 
+    # A stream that nobody reads keeps its messages, and nobody is behind.
+    order = ["abandoned", "healthy", "hung"] if kind == "stream" else ["healthy", "hung", "abandoned"]
+
     def ranked():
         healthy.connection.process_data_events(0.05)
         rows = {it["name"]: it["latency"] for it in admin.get(vhost.path("queues"), sort="latency.behind")}
+        # Reactors are read in turn, and one that answers late has older messages.
+        assert list(rows) == order
         return rows["healthy"]["behind"] == 0 and (rows["healthy"]["ack"] or {}).get("count") == 3 and rows
 
     rows = eventually(ranked)
-    # A stream that nobody reads keeps its messages, and nobody is behind.
-    assert list(rows) == (["abandoned", "healthy", "hung"] if kind == "stream" else ["healthy", "hung", "abandoned"])
     assert rows["hung"]["behind"] == rows["hung"]["oldest_unacked_age"] >= 50_000
     assert rows["abandoned"]["oldest_unacked_age"] is None
     assert rows["abandoned"]["behind"] == (0 if kind == "stream" else rows["abandoned"]["oldest_age"])
@@ -98,6 +101,9 @@ def test_a_consumers_oldest_is_found_behind_those_of_another(admin, vhost):
         for body in numbered(count):
             publisher.basic_publish("", name, body)
         admin.shows(vhost.path("queues", name), {"messages_unacknowledged": count})
+    eventually(
+        lambda: [by_tag(admin, vhost)[tag]["messages_unacknowledged"] for tag in ("first", "second")] == [2500, 1]
+    )
     ages = {tag: it["latency"]["oldest_unacked_age"] for tag, it in by_tag(admin, vhost).items()}
     assert ages["first"] > ages["second"] > 0 and ages["idle"] is None
 
@@ -108,6 +114,7 @@ def test_peek_says_who_holds_a_message(admin, vhost):
     getter, consumer = vhost.open(), vhost.open()
     getter.basic_get("q")
     consume(consumer, "q", "worker", 1)
+    admin.shows(vhost.path("queues", "q"), {"messages_unacknowledged": 2})
     route = vhost.path("queues", "q", "peek")
     items = {it["payload"]: it for it in admin.get(route, state="unacked")["items"]}
     channel = by_tag(admin, vhost)["worker"]["channel_details"]
@@ -122,9 +129,6 @@ def test_the_history_explains_an_incident_that_nobody_watched(admin, vhost):
     vhost.queue("orders")
     began = admin.get("history", sort_reverse="true", page=1, page_size=1)["items"]
     vhost.send("orders", *numbered(5), delivery_mode=2)
-    time.sleep(2.5)
-    vhost.drain("orders")
-    time.sleep(1.1)
 
     def history(**query):
         return admin.get(vhost.path("history"), **{"since": began[0]["timestamp"] if began else 0, **query})
@@ -132,6 +136,10 @@ def test_the_history_explains_an_incident_that_nobody_watched(admin, vhost):
     def count(samples, name):
         return sum(it[name]["count"] for it in samples if it[name])
 
+    time.sleep(2.5)
+    # This holds at the first look, unless a sample has come late.
+    eventually(lambda: [it for it in history() if it["worst_queue"] and it["worst_queue"]["behind"] > 1e6])
+    vhost.drain("orders")
     samples = eventually(lambda: count(history(), "wait") == 5 and history())
     assert count(samples, "confirm") == 5
     assert sum(it["rates"]["publish"] * it["length"] / 1e6 for it in samples) == pytest.approx(5, abs=0.5)
