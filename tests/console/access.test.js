@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { once } from "node:events";
-import { existsSync, readFileSync, readdirSync, renameSync, writeFileSync } from "node:fs";
+import { existsSync, readFileSync, readdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { createServer, request } from "node:http";
 import { join } from "node:path";
 import { test } from "node:test";
@@ -60,6 +60,9 @@ test("a session ends after eight hours without use, and not while it is used", a
   assert.ok(library, "install the package libfaketime");
   const setClock = (hours) => write(own, "clock", `+${hours}h`);
   await own.start({ env: { LD_PRELOAD: library, FAKETIME_TIMESTAMP_FILE: setClock(0), FAKETIME_NO_CACHE: "1" } });
+  // libfaketime has these open by now, and would leave them behind when the broker is killed.
+  const [{ os_pid: pid }] = await own.get("nodes");
+  for (const name of [`faketime_shm_${pid}`, `sem.faketime_sem_${pid}`]) rmSync(`/dev/shm/${name}`, { force: true });
   const page = await openConsole(context, own);
   await visit(page, ["users"]);
   const nextAnswer = async () => (await (await page.waitForRequest(/api\/users/)).response())?.status();

@@ -3,12 +3,9 @@
 import json
 
 import pytest
+from entries import binding
 
 from mgmt import has, names, path
-
-
-def binding(source, destination):
-    return {"source": source, "destination": destination, "destination_type": "queue", "routing_key": ""}
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 """Files that RabbitMQ 4.2 loads have the same result here."""
 
 import pytest
+from entries import binding
 
 from mgmt import QUORUM, channel_error, has, names, numbered, password_hash, path
 
 STREAM = {"x-queue-type": "stream"}
-
-
-def binding(source, destination, key="", to="queue"):
-    return {"source": source, "destination": destination, "destination_type": to, "routing_key": key}
 
 
 @pytest.fixture

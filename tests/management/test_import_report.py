@@ -1,12 +1,9 @@
 """What an import says that it did, and what a dry run says that it would do."""
 
 import pytest
+from entries import binding
 
 from mgmt import QUORUM, names, path
-
-
-def binding(source, destination, key=""):
-    return {"source": source, "destination": destination, "destination_type": "queue", "routing_key": key}
 
 
 def policy(name, definition, **more):

@@ -1,0 +1,5 @@
+"""Entries of a definitions file."""
+
+
+def binding(source, destination, key="", to="queue"):
+    return {"source": source, "destination": destination, "destination_type": to, "routing_key": key}
