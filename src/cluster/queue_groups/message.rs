@@ -22,7 +22,7 @@ pub const MESSAGES_MAX: usize = 64;
 pub enum Message {
     /// An append and a heartbeat have a note, and no other kind does.
     Raft(RaftMessage, Option<LeaderNote>),
-    /// From a member that does not lead. A leader answers with a heartbeat.
+    /// From a member that does not lead, or a former one that is about to start its group anew. A leader answers with a heartbeat.
     Wake {
         from: MemberId,
         term: u64,

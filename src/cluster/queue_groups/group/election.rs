@@ -91,6 +91,11 @@ impl Group {
         self.other_nodes(shared).for_each(|node| self.send(node, self.wake_message(None), shared));
     }
 
+    /// Also those that are in neither the row nor the roster. One that has no part in the group answers with Absent.
+    pub(super) fn wake_all_nodes(&self, shared: &mut Shared) {
+        shared.peers.nodes_up().into_iter().for_each(|node| self.send(node, self.wake_message(None), shared));
+    }
+
     /// The lowest goes first. It differs from queue to queue, so that a lost node's queues are spread over the others.
     pub(super) fn precedence(&self, node: NodeNumber) -> u64 {
         xxhash_rust::xxh3::xxh3_64_with_seed(&node.0.get().to_be_bytes(), self.queue.0)
@@ -171,7 +176,11 @@ impl Group {
     /// Returns whether another try could succeed without a change among the nodes.
     fn take_search_step(&mut self, attempts: u32, shared: &mut Shared) -> bool {
         if self.joining.is_some() {
-            self.ask_for_admission(shared);
+            if self.is_claiming() {
+                self.wake_all_nodes(shared);
+            } else {
+                self.ask_for_admission(shared);
+            }
             return true;
         }
         let has_majority = self.roster.has_majority(|voter| shared.is_up(voter.node));
@@ -182,7 +191,7 @@ impl Group {
         }
         if self.has_lost_majority(shared) {
             // Any node may have a member by now.
-            shared.peers.nodes_up().into_iter().for_each(|node| self.send(node, self.wake_message(None), shared));
+            self.wake_all_nodes(shared);
         } else if attempts > 0 || !may_campaign {
             self.wake_others(shared);
         }

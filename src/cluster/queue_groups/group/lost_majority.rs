@@ -2,6 +2,12 @@
 //!
 //! One member then starts it anew as its only voter. It does that by itself only if no node can have a confirmed message
 //! that it lacks. A node that says that it has nothing proves no such thing, since it may run on the wrong directory.
+//!
+//! Two nodes must never both go on. Who may depends on the queue's row, and each node learns of a new row in its own time.
+//! So this rule does not use the row: a former member goes on only after it has *claimed* the group for [`ACTING_TICKS`],
+//! with every other node an applicant all along. A node that claims speaks as a member does, and so is nobody's applicant.
+//! Of two that claim at once, at least one hears of the other and starts over, unless their messages take 8 s there and
+//! back while both count as up. If a claim is lost, the applicant has still expired by the time of acting.
 
 use super::{Group, Joining};
 use crate::cluster::queue_groups::message::Former;
@@ -106,6 +112,10 @@ impl Group {
         self.remedy(shared).is_some()
     }
 
+    pub(super) fn is_claiming(&self) -> bool {
+        matches!(self.remedy, Some((Remedy::BecomeOnlyVoter, _)))
+    }
+
     pub(super) fn tick_remedy(&mut self, shared: &mut Shared) {
         let may_act = self.raft.leader().is_none() && self.install.is_none() && !shared.condition.is_failing;
         let before = self.remedy.take();
@@ -114,6 +124,7 @@ impl Group {
         self.remedy = Some((remedy, ticks));
         match (remedy, ticks) {
             (Remedy::CommitChange(index), _) => self.raft.commit_to(index),
+            (Remedy::BecomeOnlyVoter, 0) => self.wake_all_nodes(shared),
             (Remedy::BecomeOnlyVoter, ACTING_TICKS) => self.become_only_voter(shared),
             (Remedy::GiveUpId, ACTING_TICKS) => self.give_up_id(false, shared),
             (Remedy::AwaitOperator, REPORTING_TICKS) => {

@@ -133,6 +133,8 @@ impl Group {
             }
             return self.on_member_searching(node, from, shared);
         }
+        // That node has a member, or claims a group that has lost its majority.
+        self.applicants.retain(|applicant| applicant.node != node);
         // No leader sends this.
         if self.followed.is_some_and(|followed| followed.node == node) && term >= self.raft.term() {
             self.forget_leader();

@@ -121,6 +121,31 @@ fn the_best_copy_yields_to_the_one_that_the_operator_has_chosen() {
     assert_eq!(world.only_voters, QUEUES);
 }
 
+/// By its row the third node goes on, for the best copy or as an earlier choice. By theirs the first does. The fourth has no
+/// part in the queues, and speaks only when it is asked.
+#[test]
+fn only_one_copy_goes_on_while_the_nodes_have_different_rows() {
+    for stale_wanted in [vec![0, 1, 2], vec![2]] {
+        for chosen_after in [0, 100, 1000, 2500, 3900] {
+            let mut world = led(4, 3, false);
+            (0..3).for_each(|node| (world.nodes[node].member, _) = (MemberId(world.next_id()), world.kill(node)));
+            world.change_rows(|row| row.wanted = stale_wanted.iter().copied().map(number).collect());
+            world.nodes[2].stale_row = Some(world.rows[0].clone());
+            (0..3).for_each(|node| world.start(node));
+            world.run(millis(chosen_after), false);
+            world.change_rows(|row| row.wanted = vec![number(0)]);
+            world.run(millis(10_000), false);
+            assert!(world.only_voters <= QUEUES, "two copies have gone on");
+
+            world.nodes[2].stale_row = None;
+            world.change_rows(|_| {});
+            world.time_to_confirm(&[0]);
+            world.check_at_rest();
+            assert_eq!(world.only_voters, QUEUES);
+        }
+    }
+}
+
 /// The loss comes at each step from the learner's snapshot to its promotion.
 #[test]
 fn a_group_that_grows_from_two_to_three_outlives_the_loss_of_either_voter() {

@@ -45,6 +45,8 @@ pub struct Node {
     pub skew: Duration,
     pub is_paused: bool,
     pub is_disk_stuck: bool,
+    /// What its catalog has for every queue, while that lags behind.
+    pub stale_row: Option<Replication>,
     pub leading: BTreeMap<QueueId, LeaderQueue>,
     /// When it last reached each node both ways, and what it last told its groups.
     reached_at: Vec<Time>,
@@ -86,6 +88,7 @@ impl World {
             skew: Duration::from_secs(1000 * index as u64),
             is_paused: false,
             is_disk_stuck: false,
+            stale_row: None,
             leading: BTreeMap::new(),
             reached_at: vec![Time::EARLIEST; nodes],
             opinions: Vec::new(),
@@ -242,7 +245,8 @@ impl World {
             self.groups(node).on_store_answer(answer);
         }
         while let Some(changed) = self.groups(node).next_changed_row() {
-            let (queue, row) = (queue_of(changed.key), self.rows[queue_of(changed.key).0 as usize].clone());
+            let queue = queue_of(changed.key);
+            let row = self.nodes[node].stale_row.as_ref().unwrap_or(&self.rows[queue.0 as usize]).clone();
             self.groups(node).set_row(changed, queue, &row);
         }
         for round in 0.. {
