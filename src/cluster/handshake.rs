@@ -114,6 +114,18 @@ impl Handshake {
         self.awaited == Awaited::Proof
     }
 
+    /// The highest version in the opener's offer. The proofs cover it, so ask after them.
+    pub fn offered_version(&self) -> u16 {
+        version_at(&self.transcript, 1)
+    }
+
+    /// Has a new opener speak as a later release would.
+    #[cfg(test)]
+    pub fn offer_up_to(&mut self, version: u16) {
+        self.output[MAGIC.len() + 2..][..2].copy_from_slice(&version.to_be_bytes());
+        self.transcript = self.output.clone();
+    }
+
     pub fn receive(&mut self, bytes: &[u8], secret: &Secret) -> Result<Option<Milestone>, CloseCause> {
         assert!((1..=self.bytes_wanted()).contains(&bytes.len()));
         self.input.extend_from_slice(bytes);
@@ -129,14 +141,14 @@ impl Handshake {
             Awaited::Hello => self.read_hello(),
             _ if self.bytes_wanted() > 0 => Ok(None),
             Awaited::Offer => {
-                let is_common = (self.version_at(0)..=self.version_at(1)).contains(&VERSION);
+                let is_common = (version_at(&self.input, 0)..=version_at(&self.input, 1)).contains(&VERSION);
                 let version = if is_common { VERSION } else { 0 };
                 self.output.put_all([MAGIC, &version.to_be_bytes(), &self.nonce]);
                 self.transcript = [&mem::take(&mut self.input)[..], &self.output].concat();
                 self.awaited = Awaited::Proof;
                 if is_common { Ok(None) } else { Err(no_common_version()) }
             }
-            Awaited::Choice if self.version_at(0) != VERSION => Err(no_common_version()),
+            Awaited::Choice if version_at(&self.input, 0) != VERSION => Err(no_common_version()),
             Awaited::Choice => {
                 self.transcript.append(&mut self.input);
                 self.write_proof(secret);
@@ -162,11 +174,6 @@ impl Handshake {
             }
             Awaited::Nothing => unreachable!("it wants no bytes"),
         }
-    }
-
-    fn version_at(&self, index: usize) -> u16 {
-        let offset = MAGIC.len() + 2 * index;
-        u16::from_be_bytes([self.input[offset], self.input[offset + 1]])
     }
 
     /// The nonces stop a replay, the role an echo, and the versions a downgrade. The name keeps a stranger from passing
@@ -195,8 +202,16 @@ impl Handshake {
     }
 }
 
+/// Reads a version of an offer or a choice.
+fn version_at(bytes: &[u8], index: usize) -> u16 {
+    let offset = MAGIC.len() + 2 * index;
+    u16::from_be_bytes([bytes[offset], bytes[offset + 1]])
+}
+
 fn no_common_version() -> CloseCause {
-    CloseCause::Unreachable(format!("it does not speak version {VERSION} of the peer protocol"))
+    CloseCause::Unreachable(format!(
+        "it does not speak version {VERSION} of the peer protocol, so the two releases are too far apart"
+    ))
 }
 
 #[cfg(test)]

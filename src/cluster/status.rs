@@ -1,7 +1,7 @@
 //! What a node knows of its cluster, for all its threads to read. Only the first reactor changes it, once that runs.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -153,12 +153,13 @@ pub struct ClusterStatus {
     lease_end: AtomicU64,
     applied: AtomicU64,
     released: AtomicU64,
+    newest_peer_version: AtomicU16,
 }
 
 impl ClusterStatus {
     pub fn new(name: Arc<str>, address: Arc<str>, process: ProcessId, reactors: u16, clock: LeaseClock) -> Self {
-        let (view, lease_end, applied, released) = Default::default();
-        Self { name, address, process, reactors, clock, view, lease_end, applied, released }
+        let (view, lease_end, applied, released, newest_peer_version) = Default::default();
+        Self { name, address, process, reactors, clock, view, lease_end, applied, released, newest_peer_version }
     }
 
     /// The latest view. It takes no lock.
@@ -205,5 +206,14 @@ impl ClusterStatus {
 
     pub(super) fn set_released(&self, index: u64) {
         self.released.store(index, Ordering::Release);
+    }
+
+    /// The highest version of the peer protocol that a node which dialled this one has offered, or 0.
+    pub fn newest_peer_version(&self) -> u16 {
+        self.newest_peer_version.load(Ordering::Relaxed)
+    }
+
+    pub fn note_peer_version(&self, version: u16) {
+        self.newest_peer_version.fetch_max(version, Ordering::Relaxed);
     }
 }

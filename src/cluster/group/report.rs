@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CatalogGroup, Notice, Output};
+use crate::cluster::handshake::VERSION;
 use crate::cluster::{PeerState, Standing, View};
 use crate::time::Time;
 
@@ -75,7 +76,7 @@ impl<W> CatalogGroup<W> {
         *due = now + EXPLAIN_INTERVAL;
         let missing: Vec<_> = self.peers.iter().filter(|it| it.state() != PeerState::Up).map(|it| &*it.name).collect();
         let reason = if self.identity.standing == Standing::Joining {
-            "a majority to admit this node"
+            &awaited_admission(self.status.newest_peer_version())
         } else if self.raft.leader().is_none() {
             "a majority"
         } else if !self.report.view.is_formed() {
@@ -88,6 +89,19 @@ impl<W> CatalogGroup<W> {
             false => tracing::info!(unreachable = missing.join(", "), "waiting for {reason}"),
         }
     }
+}
+
+/// A leader drops the Join of a node that is too old without a word. That node has no rows, so its only sign of the cause
+/// is the version that its peers offer.
+fn awaited_admission(newest_peer_version: u16) -> String {
+    let awaited = "a majority to admit this node";
+    if newest_peer_version <= VERSION {
+        return awaited.into();
+    }
+    format!(
+        "{awaited}, which may be too old: a peer has version {newest_peer_version} of the peer protocol, and this \
+         release has only version {VERSION}; if all other nodes have been upgraded, start the newer release here too"
+    )
 }
 
 fn log_changes(before: &View, view: &View) {
@@ -108,5 +122,16 @@ fn log_changes(before: &View, view: &View) {
             PeerState::Down if had_met => tracing::warn!(node = &*peer.name, "a node is down"),
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_waits_to_join_says_if_a_peer_has_a_newer_version() {
+        assert_eq!(awaited_admission(VERSION), "a majority to admit this node");
+        assert!(awaited_admission(VERSION + 1).contains(&format!("too old: a peer has version {}", VERSION + 1)));
     }
 }

@@ -241,6 +241,7 @@ impl<I: Io, P: PeerIo<Stream = I::Stream>> PeerLoop<I, P> {
             match incoming.connection.advance(&self.config.secret) {
                 Ok(Progress::WouldBlock) => return drop(self.incoming.insert(token, incoming)),
                 Ok(Progress::Reached(Milestone::Hello(peer))) => {
+                    self.config.status.note_peer_version(incoming.connection.handshake.offered_version());
                     incoming.answer = Some(self.answer(*peer, &mut incoming.connection.handshake));
                 }
                 Ok(Progress::Reached(Milestone::Proved)) => unreachable!("only an opener is told"),

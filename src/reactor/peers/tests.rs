@@ -17,7 +17,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use super::peer_loop::{HANDSHAKE_TIME, INCOMING_MAX};
 use super::thread::{OsPeerIo, OsPeerLoop};
 use super::*;
-use crate::cluster::handshake::{Handshake, Milestone};
+use crate::cluster::handshake::{Handshake, Milestone, VERSION};
 use crate::cluster::hello::samples;
 use crate::cluster::links::Dial;
 use crate::cluster::{Identity, LinkInfo, LinkKind, RefuseReason, Side, View};
@@ -227,7 +227,7 @@ fn a_data_link_joins_the_reactors_that_it_names_at_the_first_address_that_works(
 #[test]
 fn a_dial_tells_a_reset_connection_from_silence() {
     let (mut a, mut b) = (Node::new("a").with_reactors(), Node::new("b"));
-    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     a.dial(LinkKind::Control, 0, &[listener.local_addr().unwrap()]);
     a.turn();
     let _silent = listener.accept().unwrap();
@@ -277,26 +277,41 @@ fn the_opener_applies_the_same_rules() {
     assert!(matches!(&cause, CloseCause::Rejected(refuse) if refuse.reason == RefuseReason::Forgotten), "{cause}");
 }
 
+/// Plays an opener that has versions up to this one. Returns whether the acceptor answers with its own Hello.
+fn is_answered(hello: &Hello, version: u16, acceptor: &mut Node) -> bool {
+    let mut stream = TcpStream::connect(acceptor.address).unwrap();
+    stream.set_nonblocking(true).unwrap();
+    let mut handshake = Handshake::new(Side::Opener, acceptor.status.name.clone(), [0; 32]);
+    handshake.offer_up_to(version);
+    wait_for(|| {
+        stream.write_all(&std::mem::take(&mut handshake.output)).unwrap();
+        acceptor.turn();
+        let mut bytes = vec![0; handshake.bytes_wanted()];
+        let len = stream.read(&mut bytes).ok()?;
+        match handshake.receive(&bytes[..len], &Secret::new(SECRET).unwrap()).transpose()? {
+            Ok(Milestone::Proved) => hello.write(&mut handshake.output),
+            answer => return Some(answer.is_ok()),
+        }
+        None
+    })
+}
+
+#[test]
+fn a_node_learns_that_a_peer_which_dials_it_has_a_newer_version() {
+    let mut b = Node::new("b");
+    for (offered, newest) in [(VERSION, VERSION), (VERSION + 1, VERSION + 1), (VERSION, VERSION + 1)] {
+        assert!(is_answered(&samples::hello("a", 1, LinkKind::Probe), offered, &mut b));
+        assert_eq!(b.status.newest_peer_version(), newest);
+    }
+}
+
 #[test]
 fn a_link_that_a_later_dial_has_passed_is_refused() {
     let mut b = Node::new("b").with_reactors();
     let mut is_taken = |process, serial| {
-        let mut stream = TcpStream::connect(b.address).unwrap();
-        stream.set_nonblocking(true).unwrap();
-        let mut handshake = Handshake::new(Side::Opener, "b".into(), [0; 32]);
         let mut hello = Hello { serial, ..samples::hello("a", process, LinkKind::Data) };
         hello.identity.epoch += process;
-        let is_answered = wait_for(|| {
-            stream.write_all(&std::mem::take(&mut handshake.output)).unwrap();
-            b.turn();
-            let mut bytes = vec![0; handshake.bytes_wanted()];
-            let len = stream.read(&mut bytes).ok()?;
-            match handshake.receive(&bytes[..len], &Secret::new(SECRET).unwrap()).transpose()? {
-                Ok(Milestone::Proved) => hello.write(&mut handshake.output),
-                answer => return Some(answer.is_ok()),
-            }
-            None
-        });
+        let is_answered = is_answered(&hello, VERSION, &mut b);
         assert_eq!(b.arrival(0).is_some(), is_answered);
         is_answered
     };
