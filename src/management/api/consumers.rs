@@ -138,21 +138,17 @@ fn definition(request: &ApiRequest, queue: QueueAddress) -> Option<(Arc<Queue>, 
     Some((record.definition.clone(), catalog.vhost(record.vhost)?.settings(&record.definition)))
 }
 
-async fn activity(request: &ApiRequest, rule: Rule, it: &ConsumerReport) -> Result<Activity> {
-    let (recipient, key) = (Recipient { channel: it.channel, consumer: it.key }, it.queue.key);
-    Ok(match rule {
+fn activity(rule: Rule, it: &ConsumerReport) -> Activity {
+    match rule {
         Rule::AllUp => Activity::Up,
-        Rule::Only(active) if active == Some(recipient) => Activity::SingleActive,
-        Rule::Only(_) => Activity::Waiting,
-        Rule::AskHome(queue) => {
-            let look = request
-                .node
-                .reactors
-                .visit(it.queue.reactor, move |shard| report::consumer_in_proxy(shard, key, recipient));
-            look.await?
-                .map_or(Activity::Waiting, |(node, number)| Activity::Unknown { queue, id: (node.0.get(), number) })
+        Rule::Only(active) if active == Some(Recipient { channel: it.channel, consumer: it.key }) => {
+            Activity::SingleActive
         }
-    })
+        Rule::Only(_) => Activity::Waiting,
+        Rule::AskHome(queue) => it
+            .remote_id
+            .map_or(Activity::Waiting, |(node, number)| Activity::Unknown { queue, id: (node.0.get(), number) }),
+    }
 }
 
 /// Finds the oldest deliveries that the reports lack. Each channel's deliveries are gone through at most once.
@@ -195,7 +191,7 @@ async fn own_rows(request: &ApiRequest, keep: impl Fn(&ConsumerReport) -> bool) 
     let mut rows = Vec::with_capacity(reports.len());
     for report in reports {
         let (rule, timeout) = queues[&report.queue];
-        let activity = activity(request, rule, &report).await?;
+        let activity = activity(rule, &report);
         let standing = Standing { tag: ExactName(report.tag.clone()), is_exclusive: report.exclusive, activity };
         let own_timeout = report.arguments.view().get("x-consumer-timeout").and_then(Value::as_int);
         let timeout = own_timeout.or(timeout.map(|timeout| timeout.as_millis() as i64));

@@ -18,6 +18,8 @@ use crate::time::Time;
 
 /// How many consumers and deliveries one step of evicting looks at.
 const EVICT_STEP: usize = if cfg!(test) { 4 } else { 256 };
+/// How many consumers are looked at to tell whether one waits for a message.
+const WAITING_SEARCH_MAX: usize = 256;
 
 /// Lower sorts first, and is preferred: the highest priority, and then the earliest to subscribe.
 type Rank = (Reverse<i64>, u64);
@@ -280,12 +282,16 @@ impl Consumers {
 
     /// Whether a consumer has room for a message. One with a negative priority does not count, as another broker's
     /// federation link has. Otherwise two queues that draw on each other would pass messages back and forth.
+    ///
+    /// Among very many busy consumers it takes one to have room. The next message drops the busy ones from their rotations,
+    /// so that error is made only once, whereas the opposite one could last for ever.
     pub fn has_waiting_client(&self) -> bool {
         let can_take = |key: &QueueConsumerKey| self.all.get(*key).is_some_and(Consumer::can_take);
         match self.candidates.first() {
             Some(((Reverse(priority), _), best)) => *priority >= 0 && can_take(best),
             None => {
-                self.rotations.iter().take_while(|(priority, _)| priority.0 >= 0).any(|(_, it)| it.iter().any(can_take))
+                let clients = self.rotations.iter().take_while(|(priority, _)| priority.0 >= 0).flat_map(|(_, it)| it);
+                clients.enumerate().any(|(looked_at, key)| looked_at == WAITING_SEARCH_MAX || can_take(key))
             }
         }
     }

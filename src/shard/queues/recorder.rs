@@ -27,6 +27,8 @@ const UNCOMMITTED_MAX: usize = if cfg!(test) { 8 << 10 } else { 4 << 20 };
 const CROWDED_UNCOMMITTED_MAX: usize = UNCOMMITTED_MAX / 64;
 /// A consumer that is still detached after this is closed.
 const DETACHED_MAX: Duration = Duration::from_secs(60);
+/// A review looks at all detached consumers, so those whose times end this close together share one.
+const REVIEW_INTERVAL_MIN: Duration = Duration::from_millis(250);
 const DELETION_RETRY: Duration = Duration::from_millis(500);
 
 /// Names one leader's queue among all that a reactor has had.
@@ -488,7 +490,8 @@ impl Recorder {
         }
         let ended = self.detached.extract_if(.., |holder, (_, until)| *until <= now || is_over(&holder.sender));
         let ended = ended.map(|(_, (key, _))| key).collect();
-        self.next_review = self.detached.values().map(|(_, until)| *until).min().unwrap_or(Time::NEVER);
+        let next_end = self.detached.values().map(|(_, until)| *until).min().unwrap_or(Time::NEVER);
+        self.next_review = next_end.max(now + REVIEW_INTERVAL_MIN);
         ended
     }
 }
@@ -534,5 +537,31 @@ impl Recorder {
     pub fn next_deadline(&self) -> Time {
         let retry = if let Some(Deletion::RetryAt(time)) = self.deletion.as_deref() { *time } else { Time::NEVER };
         retry.min(self.next_review).min(self.next_copy_report)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroU16;
+
+    use super::*;
+    use crate::ids::test_key;
+
+    #[test]
+    fn consumers_that_were_detached_one_by_one_are_closed_in_few_reviews_and_none_early() {
+        let mut recorder = Recorder::new(ClockOffset(0), Vec::new(), Flags::default(), &mut Recorders::default());
+        let sender = Sender { node: NodeNumber(NonZeroU16::MIN), incarnation: 1, number: 0 };
+        let detached_at = |index: usize| Time(0) + Duration::from_millis(index as u64);
+        for index in 0..1000 {
+            let holder = Holder { sender, consumer: NonZeroU64::MIN.saturating_add(index as u64) };
+            recorder.add_detached(holder, test_key(index), detached_at(index));
+        }
+        let (mut reviews, mut closed) = (0, 0);
+        while recorder.next_review != Time::NEVER {
+            let now = recorder.next_review;
+            (reviews, closed) = (reviews + 1, closed + recorder.review(&View::default(), now).len());
+            assert_eq!(closed, (0..1000).filter(|index| detached_at(*index) + DETACHED_MAX <= now).count());
+        }
+        assert_eq!((reviews, closed), (5, 1000));
     }
 }

@@ -9,9 +9,10 @@ use crate::catalog::Owner;
 use crate::client::{Channel, ConsumerCounts};
 use crate::context::ShardContext;
 use crate::context::meters::MessageStats;
-use crate::ids::{ChannelId, ConnectionId, ConsumerKey, QueueAddress};
+use crate::ids::{ChannelId, ConnectionId, ConsumerKey, NodeNumber, QueueAddress};
 use crate::protocol::SocketInfo;
 use crate::protocol::amqp091::{Connection, ConnectionInfo};
+use crate::queue::remote::consumer_number;
 use crate::shard::Shard;
 use crate::time::Time;
 
@@ -65,6 +66,8 @@ pub struct ConsumerReport {
     pub key: ConsumerKey,
     pub connection: Arc<ConnectionReport>,
     pub queue: QueueAddress,
+    /// What its queue's home knows it by, if it goes through a proxy: this node, and a number. Only a cluster has it.
+    pub remote_id: Option<(NodeNumber, u64)>,
     pub queue_name: Name,
     pub tag: Name,
     pub no_ack: bool,
@@ -143,7 +146,7 @@ fn report_consumer(
     channel: &Channel,
     index: usize,
     connection: &Arc<ConnectionReport>,
-    now: Time,
+    shard: &ShardContext,
 ) -> Option<ConsumerReport> {
     let (key, consumer) = channel.consumers().all.at(index)?;
     let subscription = consumer.subscription.as_ref()?;
@@ -153,6 +156,7 @@ fn report_consumer(
         key,
         connection: connection.clone(),
         queue: consumer.queue,
+        remote_id: shard.node_number().zip(consumer.queue_key.map(|key| consumer_number(key).get())),
         queue_name: subscription.queue.clone(),
         tag: subscription.tag.clone(),
         no_ack: subscription.no_ack,
@@ -161,7 +165,7 @@ fn report_consumer(
         arguments: subscription.arguments.clone(),
         counts: consumer.counts,
         unacked: consumer.unsettled,
-        oldest_unacked_age: oldest.find(|(_, it)| it.consumer == key).map(|(_, it)| now - it.delivered_at),
+        oldest_unacked_age: oldest.find(|(_, it)| it.consumer == key).map(|(_, it)| shard.now - it.delivered_at),
     })
 }
 
@@ -175,7 +179,7 @@ pub fn connections(shard: &Shard, detail: Detail, mut at: Cursor) -> Slice<Liste
                 while let Some(channel) = connection.channels_from(at.channel).next() {
                     items.extend(match detail {
                         Detail::Consumers => {
-                            report_consumer(channel, at.consumer, &report, shard.context.now).map(Listed::Consumer)
+                            report_consumer(channel, at.consumer, &report, &shard.context).map(Listed::Consumer)
                         }
                         _ => Some(Listed::Channel(report_channel(channel, &report))),
                     });

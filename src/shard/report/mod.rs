@@ -22,8 +22,8 @@ pub use self::groups::groups;
 pub use self::holders::{Holder, HolderReport, behind_proxy, describe_holder, holder, unacked_ages};
 pub use self::memory::{MemoryCursor, memory};
 pub use self::queues::{
-    QueueReport, active_consumer, consumer_in_proxy, delete_stream_offset, lag, peek_stream, queues,
-    remote_active_consumer, stream, wants_messages,
+    QueueReport, active_consumer, delete_stream_offset, lag, peek_stream, queues, remote_active_consumer, stream,
+    wants_messages,
 };
 pub use self::samples::{
     ReactorReading, SAMPLES_MAX, Sample, collect_times, read_reactor, sample_connections, sample_exchanges,

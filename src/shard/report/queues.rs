@@ -91,12 +91,7 @@ pub fn delete_stream_offset(shard: &mut Shard, queue: QueueKey, name: &[u8]) -> 
     shard.queues.delete_stream_offset(queue, name, &mut shard.context)
 }
 
-/// What the home of a queue knows a consumer by, whose proxy is on this reactor: this node, and a number.
-pub fn consumer_in_proxy(shard: &Shard, queue: QueueKey, recipient: Recipient) -> Option<(NodeNumber, u64)> {
-    Some((shard.context.node_number()?, shard.sessions.as_ref()?.proxies.number_of(queue, recipient)?.get()))
-}
-
-/// The same for a queue's single active consumer, if that is on another node.
+/// A queue's single active consumer, if that comes through a proxy: its node, and its number in the proxy there.
 pub fn remote_active_consumer(shard: &Shard, queue: QueueKey) -> Option<(NodeNumber, u64)> {
     let (Sender { node, .. }, number) = shard.sessions.as_ref()?.gateways.holder(active_consumer(shard, queue)?)?;
     Some((node, number.get()))

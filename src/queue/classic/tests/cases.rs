@@ -394,6 +394,20 @@ fn equal_consumers_take_turns() {
 }
 
 #[test]
+fn very_many_busy_consumers_are_not_all_asked_for_room_and_draw_one_message_at_most() {
+    for (count, wants_messages) in [(10, false), (1000, true)] {
+        let mut rig = Rig::new(Settings::default());
+        let options = ConsumerOptions { prefetch: 1, ..ConsumerOptions::default() };
+        (0..count).for_each(|index| _ = rig.queue.subscribe(recipient(index), options.clone()));
+        assert!(rig.queue.wants_messages());
+        (0..count).for_each(|_| rig.publish(8, 0, None));
+        assert_eq!(rig.queue.wants_messages(), wants_messages);
+        rig.publish(8, 0, None);
+        assert!(rig.get().is_some() && !rig.queue.wants_messages());
+    }
+}
+
+#[test]
 fn memory_stays_bounded_while_a_merge_waits_for_the_disk() {
     for (size, share) in [(8, 2000), (100_000, 500_000)] {
         let mut rig = Rig { share, is_disk_stalled: true, ..Rig::new(Settings::default()) };

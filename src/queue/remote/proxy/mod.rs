@@ -173,11 +173,6 @@ impl Proxy {
         kept + self.results.memory_bytes() + self.consumers.index_limit() * size_of::<Consumer>()
     }
 
-    /// It looks through all its consumers, so it is only for reports.
-    pub fn number_of(&self, recipient: Recipient) -> Option<ConsumerNumber> {
-        self.consumers.iter().find(|(_, it)| it.recipient == Some(recipient)).map(|(key, _)| consumer_number(key))
-    }
-
     pub fn recipient_of(&self, number: ConsumerNumber) -> Option<Recipient> {
         self.consumers.get(consumer_key(number)?)?.recipient
     }

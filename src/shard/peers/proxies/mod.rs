@@ -205,10 +205,6 @@ impl Proxies {
         }
     }
 
-    pub fn number_of(&self, queue: QueueKey, recipient: Recipient) -> Option<ConsumerNumber> {
-        self.actors.get(*self.by_target.get(&Target::Queue(queue))?)?.proxy().number_of(recipient)
-    }
-
     pub fn recipient_of(&self, queue: QueueKey, number: ConsumerNumber) -> Option<Recipient> {
         self.actors.get(*self.by_target.get(&Target::Queue(queue))?)?.proxy().recipient_of(number)
     }

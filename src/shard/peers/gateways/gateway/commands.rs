@@ -144,8 +144,8 @@ impl Gateway {
                 DirectReplyContent::Message(message, origin)
             }
             None => {
-                let ticket = self.awaited.insert(Awaited::Answer { sequence: sequence.get(), consumer: None });
-                DirectReplyContent::Probe(self.id.channel(0, ticket as u32))
+                let ticket = self.await_answer(sequence.get(), None);
+                DirectReplyContent::Probe(self.id.channel(0, ticket))
             }
         };
         let shard = &mut *cx.shard;
@@ -231,6 +231,7 @@ impl Gateway {
             number,
             serial,
             key: None,
+            requests: 0,
             is_subscribed,
             no_ack,
             last_delivery: None,
@@ -267,7 +268,7 @@ impl Gateway {
                 (Request::Consume(self.recipient(own), options), Some(own))
             }
         };
-        let ticket = self.awaited.insert(Awaited::Answer { sequence, consumer }) as u32;
+        let ticket = self.await_answer(sequence, consumer);
         if matches!(request, Request::Get(..)) && (self.unsent_bytes(cx) > cx.unsent_max || cx.link.is_draining()) {
             cx.link.held.push_back((self.key, Held::Get(ticket, request)));
         } else {

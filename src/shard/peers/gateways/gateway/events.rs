@@ -209,7 +209,7 @@ impl Gateway {
         let Awaited::Answer { sequence, consumer: own } = self.awaited[channel.serial as usize] else {
             return self.on_fenced(channel, cx);
         };
-        self.awaited.remove(channel.serial as usize);
+        self.stop_awaiting(channel.serial);
         let (answer, accepted, number) = match answer {
             Answer::Consuming(key) => (SessionAnswer::Consuming, Some(key), None),
             Answer::Got { consumer, delivery, remaining } => {
@@ -230,8 +230,8 @@ impl Gateway {
             (_, None) => {}
         }
         self.send(GatewayFrame::Answer(sequence, answer), cx);
-        if self.has_ended() && self.is_replicated() {
-            self.detach_consumers(cx);
+        if let Some(own) = own.filter(|_| self.has_ended() && self.is_replicated()) {
+            self.detach_consumer(own, cx);
         }
     }
 

@@ -71,6 +71,8 @@ struct Consumer {
     serial: u32,
     /// It has none until the queue has accepted it.
     key: Option<QueueConsumerKey>,
+    /// How many requests name it that the queue has not answered.
+    requests: u32,
     is_subscribed: bool,
     no_ack: bool,
     last_delivery: Option<DeliveryNumber>,
@@ -212,13 +214,25 @@ impl Gateway {
             QueueCommand::Publish(publish) if is_handing_over => self.missing_results -= publish.messages.len(),
             QueueCommand::Publish(publish) => cx.shard.outboxes.enqueued(publish.origin, EnqueueResult::NoTarget),
             QueueCommand::Request(ReplyTo::Channel(ticket), _) if is_handing_over => {
-                self.awaited.remove(ticket.serial as usize);
+                self.stop_awaiting(ticket.serial);
             }
             QueueCommand::Request(reply_to, _) => cx.shard.outboxes.answer(reply_to, Answer::Gone),
             _ => {}
         }
         if is_handing_over {
             self.begin_ending(Ending::Away, cx);
+        }
+    }
+
+    /// Returns the request's ticket.
+    fn await_answer(&mut self, sequence: u64, consumer: Option<ConsumerKey>) -> u32 {
+        consumer.and_then(|own| self.consumers.get_mut(own)).into_iter().for_each(|it| it.requests += 1);
+        self.awaited.insert(Awaited::Answer { sequence, consumer }) as u32
+    }
+
+    fn stop_awaiting(&mut self, ticket: u32) {
+        if let Awaited::Answer { consumer: Some(own), .. } = self.awaited.remove(ticket as usize) {
+            self.consumers.get_mut(own).into_iter().for_each(|it| it.requests -= 1);
         }
     }
 

@@ -3,11 +3,11 @@
 //! That queue runs ahead of its group's log, so the gateway *holds* each frame until the decisions that were made before
 //! it are committed. It answers a repeated publish from the queue's record of its sender. Its consumers outlive it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::mem;
 use std::num::NonZeroU64;
 
-use super::{Awaited, Context, Gateway, Mode, State};
+use super::{Context, Gateway, Mode, State};
 use crate::cluster::Violation;
 use crate::ids::ConsumerKey;
 use crate::message::Run;
@@ -194,24 +194,28 @@ impl Gateway {
         }
     }
 
-    /// The session is over, and its proxy may come back for its consumers. One that a request names stays until that has
-    /// been answered, since the queue may yet lend it a message.
+    /// The session is over, and its proxy may come back for its consumers. They all go in one step, or the queue would
+    /// deliver to the rest meanwhile.
     pub(super) fn detach_consumers(&mut self, cx: &mut Context<'_>) {
         self.replicated().held.clear();
-        let named = |(_, awaited): (usize, &Awaited)| {
-            if let Awaited::Answer { consumer, .. } = awaited { *consumer } else { None }
-        };
-        let busy = BTreeSet::from_iter(self.awaited.iter().filter_map(named));
-        for own in Vec::from_iter(self.by_number.values().copied().filter(|own| !busy.contains(own))) {
-            cx.shard.budget.spend(2);
-            let holder = self.recipient(own);
-            let closed = self.remove_consumer(own, None);
-            if let Some(key) = closed.key {
-                cx.queues.detach(self.queue_key(), key, cx.shard);
-            }
-            closed.free_slots(cx.queues);
-            self.unbind_holder(holder, cx);
+        for own in Vec::from_iter(self.by_number.values().copied()) {
+            self.detach_consumer(own, cx);
         }
+    }
+
+    /// One that a request names stays until that has been answered, since the queue may yet lend it a message.
+    pub(super) fn detach_consumer(&mut self, own: ConsumerKey, cx: &mut Context<'_>) {
+        cx.shard.budget.spend(2);
+        if self.consumers.get(own).is_none_or(|consumer| consumer.requests > 0) {
+            return;
+        }
+        let holder = self.recipient(own);
+        let closed = self.remove_consumer(own, None);
+        if let Some(key) = closed.key {
+            cx.queues.detach(self.queue_key(), key, cx.shard);
+        }
+        closed.free_slots(cx.queues);
+        self.unbind_holder(holder, cx);
     }
 
     /// It is about to be removed.
@@ -232,7 +236,7 @@ impl Gateway {
     /// The queue that it knew is gone, and will answer nothing more.
     pub fn on_deposed(&mut self, cx: &mut Context<'_>) {
         if self.is_replicated() {
-            self.consumers.iter_mut().for_each(|(_, consumer)| consumer.key = None);
+            self.consumers.iter_mut().for_each(|(_, consumer)| (consumer.key, consumer.requests) = (None, 0));
             self.awaited.clear();
             self.missing_results = 0;
             self.end_now(cx);
@@ -261,5 +265,48 @@ impl Gateway {
         self.consumers.iter_mut().for_each(|(_, consumer)| consumer.key = None);
         self.send(GatewayFrame::Ended(Ending::Away), cx);
         self.end(cx);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::context::{ChannelEvent, Command};
+    use crate::ids::{ConnectionId, test_key};
+    use crate::queue::Answer;
+    use crate::shard::Shard;
+    use crate::shard::peers::gateways::link::GatewayLink;
+    use crate::time::Time;
+
+    #[test]
+    fn after_its_session_each_consumer_goes_with_its_last_answer_and_costs_the_others_nothing() {
+        const CONSUMERS: u64 = 1000;
+        let Shard { queues, context: shard, .. } = &mut Shard::new(0, 1, [0; 32], Time(0));
+        let (link, closes, kept_grants) = (&mut GatewayLink::default(), &mut VecDeque::new(), &mut VecDeque::new());
+        let cx = &mut Context { shard, queues, link, unsent_max: 0, closes, kept_grants };
+        let id = ConnectionId { accepting_reactor: 0, key: test_key(0) };
+        let replicated = Some(Replicated::new((0, Vec::new())));
+        let mut gateway =
+            Gateway::new((id.key, id), (test_key(0), 0), Some(test_key(0)), None, NonZeroU64::MIN, replicated);
+        let add = |number| {
+            let own = gateway.add_consumer(NonZeroU64::new(number).unwrap(), false, false).unwrap();
+            gateway.consumers.get_mut(own).unwrap().key = Some(test_key(number as usize));
+            (own, [0, 1].map(|_| gateway.await_answer(number, Some(own))))
+        };
+        let asking = Vec::from_iter((1..=CONSUMERS).map(add));
+        let idle = gateway.add_consumer(NonZeroU64::MAX, true, false).unwrap();
+
+        gateway.end(cx);
+        assert_eq!(gateway.number_of(idle), None);
+        let spent = cx.shard.budget.spent();
+        for (own, tickets) in asking {
+            for ticket in tickets {
+                assert!(gateway.number_of(own).is_some() && !gateway.is_over());
+                gateway.on_event(Command::Channel(id.channel(0, ticket), ChannelEvent::Answer(Answer::Empty)), cx);
+            }
+            assert_eq!(gateway.number_of(own), None);
+        }
+        assert!(gateway.is_over());
+        assert!(cx.shard.budget.spent() - spent < 10 * CONSUMERS as usize);
     }
 }
