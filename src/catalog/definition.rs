@@ -87,7 +87,8 @@ pub struct LinkGrant {
     /// Whose rights the link has on this broker. The `definitions` file and an administrator's token give it the empty
     /// name, which stands for the broker itself.
     pub creator: Name,
-    /// It is random, and stays when the parameter is replaced. It makes the names of the link's queues unique.
+    /// It is random. It makes the names of the link's queues unique, so it stays when the parameter is replaced. A shovel
+    /// from a queue makes none, and gets a new id, which tells it from an equal one that has just finished.
     pub id: u64,
 }
 

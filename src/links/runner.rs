@@ -234,13 +234,14 @@ impl Runner {
                 Next::WaitUntil(deadline) => Some(deadline),
                 Next::Wait => None,
             };
+            // The counts come first, so that whoever sees a new state also sees the counts that led to it.
+            self.show_counts(pump, before);
             if let Some(destination) = destination {
                 failed_at.take_if(|count| *count < pump.forwarded || pump.refusal.is_some());
                 if failed_at.is_none() || destination.blocked.is_some() {
                     self.set_state(state_of(destination, pump));
                 }
             }
-            self.show_counts(pump, before);
             if failed_at.is_none() && (pump.forwarded > 0 || began.elapsed() > RECONNECT_MAX) {
                 *failures = 0;
             }

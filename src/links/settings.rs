@@ -9,6 +9,7 @@ use serde_json::{Map, Value as Json};
 use super::client::{Uri, without_password};
 use super::pump::AckMode;
 use crate::amqp::{Name, OwnedTable, Properties, json};
+use crate::catalog::Parameter;
 
 pub const SHOVEL: &str = "shovel";
 pub const UPSTREAM: &str = "federation-upstream";
@@ -291,6 +292,11 @@ pub fn read_set(value: &Json) -> Result<Vec<SetMember>> {
 
 pub fn is_of_links(component: &[u8]) -> bool {
     [SHOVEL, UPSTREAM, UPSTREAM_SET].iter().any(|own| own.as_bytes() == component)
+}
+
+pub fn is_shovel_from_queue(parameter: &Parameter) -> bool {
+    let read = || ShovelSettings::read(&serde_json::from_str(&parameter.json).ok()?).ok();
+    *parameter.component == *SHOVEL.as_bytes() && read().is_some_and(|it| matches!(it.source, Source::Queue(_)))
 }
 
 /// Checks a parameter of one of the three components. Returns the vhosts of this broker that it would enter without a password.

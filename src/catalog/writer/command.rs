@@ -13,7 +13,8 @@ pub enum DefinitionCommand {
     /// refused unless it agrees with the one that exists.
     Put(Definition),
     /// Removes the definition of that name, if there is one, and all that depends on it. A queue must also have the
-    /// same id, so that a late delete does not hit a new queue of the same name.
+    /// same id, so that a late delete does not hit a new queue of the same name. Likewise, a parameter that has a grant
+    /// must be the same in all, so that a shovel which has finished does not delete one that was put in its place.
     Delete(Definition),
     /// Deletes an exchange, and is refused if the exchange is the source of a binding.
     DeleteUnused(Arc<Exchange>),

@@ -14,6 +14,7 @@ use crate::catalog::{
     TopicPermission, User, Vhost,
 };
 use crate::client::topology::ExchangeRequest;
+use crate::links::settings;
 use crate::management::http::error::{Error, Result};
 use crate::management::http::input::{Input, required};
 
@@ -145,7 +146,7 @@ pub fn policy(vhost: Name, name: Name, is_operator: bool, input: &Input) -> Resu
 
 /// Lets the parameter of a shovel or an upstream take effect, with the rights of `creator`.
 pub fn enabled_link(parameter: Parameter, creator: Name, catalog: &Catalog) -> Result<Parameter> {
-    let current = catalog.parameters.get(&parameter.key());
+    let current = catalog.parameters.get(&parameter.key()).filter(|_| !settings::is_shovel_from_queue(&parameter));
     let id = current.and_then(|it| it.grant.as_ref()).map_or_else(getrandom::u64, |grant| Ok(grant.id));
     Ok(Parameter { grant: Some(LinkGrant { creator, id: id.map_err(Error::internal)? }), ..parameter })
 }

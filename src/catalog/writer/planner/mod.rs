@@ -338,6 +338,10 @@ impl<'a> Planner<'a> {
                 self.review_shards(vhost, policy);
                 (definition.clone(), None)
             }
+            Definition::Parameter(link) if link.grant.is_some() => {
+                let current = catalog.parameters.get(&link.key()).filter(|current| *current == link)?;
+                (Definition::Parameter(current.clone()), None)
+            }
             Definition::Permission(_) | Definition::TopicPermission(_) | Definition::Parameter(_) => {
                 (definition.clone(), None)
             }
