@@ -1,4 +1,4 @@
-//! The two threads of a node's group store. What they do is in [`crate::store::groups`], which has no threads or clocks.
+//! The two threads of a node's group store. What they do is in [`crate::store::groups`], which has no threads or timers.
 
 use std::io;
 use std::sync::Arc;

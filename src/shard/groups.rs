@@ -57,6 +57,9 @@ impl Shard {
             && let Some(answer) = self.group_store().and_then(Client::take_answer)
         {
             self.context.budget.spend(4);
+            if let Some(took) = self.group_store().and_then(Client::take_sync_time) {
+                self.context.meters.syncs.saturating_record(took.as_nanos() as u64);
+            }
             if let (Answer::Written { queue, number, .. }, true) = (&answer, self.context.tracer.is_on()) {
                 self.context.tracer.on_done(Awaited::Write(*queue), *number, &Action::Stored);
             }

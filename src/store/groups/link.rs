@@ -89,11 +89,17 @@ impl Waker {
     }
 }
 
+struct AnswerList {
+    answers: Vec<Answer>,
+    /// How long the sync took that they have waited for, if there was one.
+    sync_time: Option<Duration>,
+}
+
 /// The sending end of one reactor's answers.
 struct Outbox {
     /// The two threads take turns. Otherwise a counted list could be behind one that is half sent, and a reactor would
     /// have to wait for that.
-    answers: Mutex<mpsc::Sender<Vec<Answer>>>,
+    answers: Mutex<mpsc::Sender<AnswerList>>,
     /// Counts the lists that have been sent in full, so that looking for one is cheap and never waits.
     sent: AtomicUsize,
 }
@@ -159,9 +165,17 @@ impl Answers {
 
     /// `wake` is given the index of each reactor that has got some.
     pub fn send(&mut self, link: &Link, wake: &dyn Fn(usize)) {
+        self.send_after_sync(None, link, wake);
+    }
+
+    /// The same, and those reactors also learn how long the sync took.
+    pub fn send_after_sync(&mut self, sync_time: Option<Duration>, link: &Link, wake: &dyn Fn(usize)) {
         for (reactor, (answers, outbox)) in self.0.iter_mut().zip(&link.outboxes).enumerate() {
+            if answers.is_empty() {
+                continue;
+            }
             // A reactor that has stopped takes no more answers.
-            if !answers.is_empty() && lock(&outbox.answers).send(mem::take(answers)).is_ok() {
+            if lock(&outbox.answers).send(AnswerList { answers: mem::take(answers), sync_time }).is_ok() {
                 outbox.sent.fetch_add(1, Release);
                 wake(reactor);
             }
@@ -177,9 +191,10 @@ pub struct Client {
     to_state: mpsc::Sender<Submission>,
     changes: Vec<(QueueId, Request)>,
     others: Vec<(QueueId, Request)>,
-    answers: mpsc::Receiver<Vec<Answer>>,
+    answers: mpsc::Receiver<AnswerList>,
     lists_taken: usize,
     unread: VecDeque<Answer>,
+    sync_time: Option<Duration>,
 }
 
 /// The receiving ends of the log thread and of the state thread.
@@ -215,6 +230,7 @@ pub(super) fn connect(reactors: usize, sizes: Sizes) -> (Arc<Link>, Vec<Client>,
         answers,
         lists_taken: 0,
         unread: VecDeque::new(),
+        sync_time: None,
     });
     (link.clone(), clients.collect(), (log_inbox, state_inbox))
 }
@@ -258,9 +274,16 @@ impl Client {
     pub fn take_answer(&mut self) -> Option<Answer> {
         if self.unread.is_empty() && self.has_answer() {
             self.lists_taken += 1;
-            self.unread = self.answers.try_recv().expect("a list is sent before it is counted").into();
+            let list = self.answers.try_recv().expect("a list is sent before it is counted");
+            (self.unread, self.sync_time) = (list.answers.into(), list.sync_time);
         }
         self.unread.pop_front()
+    }
+
+    /// How long the sync took that the last answer has waited for. Each sync is given once.
+    #[inline]
+    pub fn take_sync_time(&mut self) -> Option<Duration> {
+        self.sync_time.take()
     }
 
     /// Whether the store has so much left to write or apply that it should get no more messages. If so,

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use super::link::{Answers, Installed, Link, Logged, Submission, Waker, Worker};
 use super::log::Log;
@@ -112,7 +113,9 @@ impl LogWorker {
 
     fn flush(&mut self, wake: &dyn Fn(usize)) {
         let must_sync = self.pending.iter().any(|(_, _, request)| is_logged(request));
+        let mut sync_time = None;
         if must_sync {
+            let began = Instant::now();
             let outcome = self.append().or_else(|error| {
                 self.shared.reserve.release_if_full(&error);
                 if is_full(&error) { self.append() } else { Err(error) }
@@ -125,6 +128,7 @@ impl LogWorker {
                 return self.answers.send(&self.link, wake);
             }
             (self.pending_checkpoint, self.ticks_until_rest) = (None, 2);
+            sync_time = Some(began.elapsed());
         }
         if std::mem::take(&mut self.is_failing) {
             tracing::info!("the log of the replicated queues can be written again");
@@ -142,7 +146,7 @@ impl LogWorker {
         }
         // The state thread gets the changes first, since a reactor that has its answer may ask for what they make.
         self.pass_on();
-        self.answers.send(&self.link, wake);
+        self.answers.send_after_sync(sync_time, &self.link, wake);
         self.link.state_waker.wake(is_urgent);
         if must_sync {
             self.log.finish_append(!self.shared.reserve.is_released());
