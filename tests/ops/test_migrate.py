@@ -176,6 +176,14 @@ def test_odd_names_and_repeated_ids_move(here, there):
     assert here.ch.drain("ids") == ["zero", "one", "two"]
 
 
+def test_it_warns_of_a_queue_that_will_expire_with_what_was_moved(here, there):
+    fill(there.ch, "brief", ["m"], {"x-expires": 600_000})
+    fill(there.ch, "empty", arguments={"x-expires": 600_000})
+    result = here.broker.attempt(*arguments(there))
+    [warning] = [line for line in result.stderr.splitlines() if "expires" in line]
+    assert result.returncode == 0 and "'brief'" in warning and "600000 ms" in warning
+
+
 def test_what_retention_has_dropped_here_is_not_copied_again(here, there):
     bodies = [body.zfill(4) for body in numbered(1000)]
     fill(there.ch, "s", bodies, STREAM)

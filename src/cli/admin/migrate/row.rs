@@ -11,6 +11,8 @@ pub struct Target {
     /// How many messages it may hold, and how many more bytes, before it would drop or refuse one.
     pub length_max: Option<u64>,
     pub room_bytes: Option<u64>,
+    /// It is deleted once nobody has used it for this long.
+    pub expires_millis: Option<u64>,
 }
 
 impl Target {
@@ -27,6 +29,7 @@ impl Target {
             is_stream,
             length_max: limit("max-length"),
             room_bytes: limit("max-length-bytes").map(|max| max.saturating_sub(bytes)),
+            expires_millis: limit("expires"),
         }
     }
 }

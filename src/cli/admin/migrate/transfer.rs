@@ -15,7 +15,7 @@ use super::row::{Row, Target};
 use super::stream::{self, StreamCopy};
 use super::stripper::Stripper;
 use crate::amqp::ReplyCode;
-use crate::amqp::method::{ConfirmSelect, QueueBind};
+use crate::amqp::method::{ConfirmSelect, QueueBind, QueueDeclare};
 use crate::client::RESTORE_EXCHANGE;
 use crate::links::client::{Connection, Failure, Message};
 use crate::links::pump::{AckMode, Broken, Pump, SharedBudget, Unroutable};
@@ -63,6 +63,7 @@ pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), 
         counted => counted.map(|it| (it.messages, it.consumers))?,
     };
     (row.problem, row.has_consumers) = (None, consumers > 0);
+    keep_target_in_use(row, &mut ends.new).await?;
     if !row.is_stream() {
         row.found.get_or_insert(count);
         row.left = count;
@@ -78,10 +79,9 @@ pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), 
         row.problem = row.given_up.clone();
         return Ok(());
     }
-    if watch.is_over() {
-        if row.copied_to.is_none() {
-            (row.left, row.problem) = (count, Some(STOPPED.into()));
-        }
+    // A stream that has been copied may have grown since, and only a look at its end can tell.
+    if watch.is_over() && row.copied_to.is_none() {
+        (row.left, row.problem) = (count, Some(STOPPED.into()));
         return Ok(());
     }
     let mut goal = match row.is_stream() {
@@ -94,6 +94,13 @@ pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), 
     let mut pump = Pump::new(AckMode::OnConfirm, Unroutable::Fail, SharedBudget::new(usize::MAX));
     let room = prepare(&target, &mut ends.new, &mut pump).await?;
     let outcome = transfer(row, ends, &mut goal, &mut pump, watch).await;
+    if let Some(millis) = target.expires_millis.filter(|_| row.moved == 0 && pump.forwarded > 0) {
+        let Row { vhost, queue, .. } = &row;
+        super::warn(&format!(
+            "queue '{queue}' in vhost '{vhost}' expires here with the messages that were moved, if no client uses it \
+             for {millis} ms"
+        ));
+    }
     row.moved += pump.forwarded;
     row.left = row.left.saturating_sub(pump.forwarded);
     if let Some(room) = row.target.as_mut().and_then(|target| target.room_bytes.as_mut()) {
@@ -123,6 +130,15 @@ pub async fn visit(row: &mut Row, ends: &mut Ends, watch: &Watch) -> Result<(), 
         row.problem.get_or_insert_with(|| Row::HAS_PUBLISHERS.into());
     }
     ends.new.close_channel().await
+}
+
+/// A queue here that expires has no consumers yet, and publishes do not count as use. A passive declare does.
+async fn keep_target_in_use(row: &Row, new: &mut Connection) -> Result<(), Failure> {
+    if let Some(target) = row.target.as_ref().filter(|target| target.expires_millis.is_some()) {
+        let declare = QueueDeclare { queue: target.name.as_bytes(), passive: true, ..QueueDeclare::default() };
+        new.try_call(declare, ReplyCode::NotFound).await?;
+    }
+    Ok(())
 }
 
 /// Messages go back to the old broker. If they would do so at each try, a delivery limit would soon drop them there.
