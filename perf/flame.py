@@ -10,7 +10,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import rig
@@ -22,15 +22,17 @@ TOOLS = ["perf", "inferno-collapse-perf", "inferno-flamegraph"]
 REFUSED = "perf could not record; see `sysctl kernel.perf_event_paranoid`, and run as the broker's user or as root"
 
 
+def record_command(pid: int, data: Path) -> list[str]:
+    # With build ids, perf would keep a copy of each binary in the home directory.
+    command = f"perf record --quiet --no-buildid --call-graph dwarf --freq {SAMPLES_PER_SECOND} --pid {pid}"
+    return [*command.split(), "--output", str(data)]
+
+
 @contextmanager
-def recording(pid: int, data: Path, delay_seconds: float = 0) -> Iterator["subprocess.Popen[bytes]"]:
-    command = f"perf record --quiet --call-graph dwarf --freq {SAMPLES_PER_SECOND} --pid {pid}".split()
-    # perf refuses a delay of 0.
-    if delay_seconds:
-        command += ["--delay", f"{delay_seconds * 1000:.0f}"]
-    with subprocess.Popen([*command, "--output", data]) as perf:
+def recording(pid: int, data: Path, delay_seconds: float) -> Iterator[None]:
+    with subprocess.Popen([*record_command(pid, data), "--delay", f"{delay_seconds * 1000:.0f}"]) as perf:
         try:
-            yield perf
+            yield
             if perf.poll():
                 raise Failure(REFUSED)
         finally:
@@ -52,8 +54,9 @@ def record_workload(flags: argparse.Namespace, data: Path) -> str:
 def record_running(pid: int, seconds: int, data: Path) -> str:
     """It sends the broker no signal and no load."""
     began = time.strftime("%Y-%m-%d %H:%M:%S %Z")
-    with recording(pid, data) as perf, suppress(subprocess.TimeoutExpired):
-        perf.wait(seconds)
+    # perf starts its command once it is recording, so the time that it takes to attach does not count.
+    if subprocess.run([*record_command(pid, data), "--", "sleep", str(seconds)], check=False).returncode:
+        raise Failure(REFUSED)
     return f"Process {pid}, for {seconds} s from {began}"
 
 
