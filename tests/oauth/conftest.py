@@ -6,7 +6,12 @@ import pytest
 
 pytest.register_assert_rewrite("wire", "tokens", "running", "processes", "trusting")
 
+import wire  # noqa: E402
+from running import PATIENCE  # noqa: E402
 from trusting import Provider, TrustingBroker  # noqa: E402
+
+# Its own limit is too near the time that a few syncs can take beside other suites.
+wire.PATIENCE = PATIENCE
 
 
 @pytest.fixture(scope="session")

@@ -5,17 +5,18 @@ import time
 
 import pytest
 
-from test_clock import WallClock
 from tokens import EVERYTHING, refused, update_secret
+from wall_clock import WallClock
 from wire import ConnectionClosed
 
 
 def test_an_idle_connection_ends_with_its_token_and_gives_its_messages_back(broker, issuer):
-    owner, end = broker.log_in("guest", "guest"), time.time() + 3.5
+    owner = broker.log_in("guest", "guest")
     queue = owner.queue()
+    owner.put(queue, "held")
+    end = time.time() + 3.5
     ch = broker.log_in(issuer.token(*EVERYTHING, exp=end))
     ch.consume(queue)
-    owner.put(queue, "held")
     ch.delivery()
     with pytest.raises(ConnectionClosed, match="320.*the token has expired"):
         ch.connection.wait_for_close()
@@ -88,7 +89,7 @@ def test_renewals_under_traffic_lose_nothing(broker, issuer):
 
 def test_a_token_ends_by_the_wall_clock_even_if_that_jumps(start, own_issuer, tmp_path):
     clock = WallClock(tmp_path)
-    broker = start(env=clock.env)
+    broker = clock.start(start)
     short, long = (broker.log_in(own_issuer.token(*EVERYTHING, exp=time.time() + hours * 3600)) for hours in (1, 3))
     clock.set(2)
     with refused(320):

@@ -6,9 +6,13 @@ import pytest
 
 pytest.register_assert_rewrite("running", "pairs", "audit_trail")
 
+import wire  # noqa: E402
 from authority import Authority  # noqa: E402
 from pairs import sites  # noqa: E402
-from running import Broker  # noqa: E402
+from running import PATIENCE, Broker  # noqa: E402
+
+# Its own limit is too near the time that a few syncs can take beside other suites.
+wire.PATIENCE = PATIENCE
 
 
 @pytest.fixture
@@ -33,7 +37,7 @@ def authority(tmp_path):
 
 @pytest.fixture
 def start_site(tmp_path):
-    """Starts one of several brokers, by a name for its folder and its config."""
+    """Starts one of several brokers, by a name for its folder, its config and its variables."""
     with sites(tmp_path) as start:
         yield start
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import requests
 
 import harness
-from running import PATIENCE, Broker
+from running import PATIENCE, Broker, reserved_port
 
 QUORUM, STREAM = {"x-queue-type": "quorum"}, {"x-queue-type": "stream"}
 EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
@@ -34,18 +34,18 @@ def numbered(count):
 class Site:
     """A broker that keeps its AMQP port and its data when it is started again."""
 
-    def __init__(self, home, config):
+    def __init__(self, home, config, port, env):
         home.mkdir(exist_ok=True)
-        self.home, self.config, self.address, self.clients = home, config, "127.0.0.1:0", []
+        self.home, self.config, self.env, self.clients = home, config, env, []
+        self.address = f"127.0.0.1:{port}"
+        self.uri = f"amqp://guest:guest@{self.address}"
         self.http = requests.Session()
         self.http.trust_env = False
         self.start()
 
     def start(self):
-        self.broker = Broker(self.home, self.config, amqp=self.address)
-        self.address = f"127.0.0.1:{self.broker.ports['amqp']}"
+        self.broker = Broker(self.home, self.config, self.env, amqp=self.address)
         self.http_address = f"127.0.0.1:{self.broker.ports['http']}"
-        self.uri = f"amqp://guest:guest@{self.address}"
         self.ch = self.channel()
 
     def stop(self):
@@ -119,11 +119,11 @@ def take_all(ch, queue):
 
 @contextmanager
 def sites(folder):
-    """Gives a function that starts a broker, by a name for its folder and its config."""
+    """Gives a function that starts a broker, by a name for its folder, its config and its variables."""
     with ExitStack() as stack:
 
-        def start(name, config=""):
-            site = Site(folder / name, config)
+        def start(name, config="", env=None):
+            site = Site(folder / name, config, stack.enter_context(reserved_port()), env)
             stack.callback(site.stop)
             return site
 

@@ -5,12 +5,34 @@ import os
 import queue
 import re
 import signal
+import socket
 import subprocess
 import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pika
 
 PATIENCE = 60
+
+
+def until(probe):
+    """Calls `probe` until it returns something true, and returns that."""
+    end = time.monotonic() + PATIENCE
+    while not (found := probe()):
+        assert time.monotonic() < end
+        time.sleep(0.05)
+    return found
+
+
+@contextmanager
+def reserved_port():
+    """A socket that is only bound keeps the system from giving its port to anybody else, and lets a broker listen."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield reserved.getsockname()[1]
 
 
 def environment(extra=None):
@@ -75,6 +97,17 @@ class Broker:
         self.expected_status = -signal.SIGKILL
         self.process.kill()
         self.process.wait(PATIENCE)
+
+    def threads(self, prefix):
+        """For each thread whose name begins so, by its id: the fields of its `stat` file that follow the name."""
+        found = {}
+        for folder in Path(f"/proc/{self.process.pid}/task").iterdir():
+            # A thread may end meanwhile.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                name, _, fields = (folder / "stat").read_text().partition(" (")[2].rpartition(") ")
+                if name.startswith(prefix):
+                    found[int(folder.name)] = fields.split()
+        return found
 
     def logged(self, text):
         """Waits for the next line of the log that has this text."""

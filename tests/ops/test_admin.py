@@ -3,12 +3,11 @@ import os
 import pty
 import socket
 import subprocess
-import time
 
 import pika
 import pytest
 
-from running import PATIENCE, environment, leveret, refusal
+from running import PATIENCE, environment, leveret, refusal, until
 
 
 def table(text):
@@ -69,6 +68,8 @@ def test_every_kind_fills_its_columns(broker, channel):
     broker.admin("add", "shovel", "s", json.dumps(ends))
     broker.admin("add", "upstream", "up", '{"uri": "amqp://", "exchange": "amq.fanout"}')
     broker.admin("add", "policy", "federate", "^amq.topic$", '{"federation-upstream": "up"}', "--priority", "1")
+    # Until the links run, they add connections, queues and bindings.
+    until(lambda: broker.list("shovels")[0]["state"] == broker.list("federation-links")[0]["status"] == "running")
     # What nothing here has given a value.
     unset = {"policy", "client_properties.connection_name", "queue", "core", "sync.p99", "reason", "error"}
     for kind in refusal(broker.attempt("list", "nothing")).split("there are ")[1].strip().split(", "):
@@ -93,10 +94,7 @@ def test_lists_show_who_is_behind_now_and_earlier(broker, channel):
 
     assert float(last_row("queues")["latency.behind"]) > 0
     assert float(last_row("consumers")["latency.oldest_unacked_age"]) > 0
-    deadline = time.monotonic() + PATIENCE
-    while (row := last_row("history")).get("worst_queue.name") != "jobs":
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    row = until(lambda: (last := last_row("history")).get("worst_queue.name") == "jobs" and last)
     assert last_row("history", "--since", row["utc"], "--until", "0s", "--vhost", "/")["worst_queue.name"] == "jobs"
     assert broker.list("history", "--until", "1h") == []
     assert "14:03" in refusal(broker.attempt("list", "history", "--since", "noon"))

@@ -203,10 +203,13 @@ def test_a_client_that_hangs_up_at_once_is_logged_all_the_same(site):
 
 
 def test_a_durable_queue_that_goes_by_itself(site):
-    site.ch.queue({"x-expires": 1}, "idle", durable=True)
+    # With an argument, it could expire before its declare was answered.
+    site.ch.queue(None, "idle", durable=True)
+    site.api("PUT", "policies/%2F/p", {"pattern": "^idle$", "definition": {"expires": 1}})
     assert has(json.loads(site.broker.logged("queue.deleted")), queue="idle", via="broker", cause="expiry")
     site.ch.cancel(site.ch.consume(site.ch.queue(None, "brief", durable=True, auto_delete=True)))
-    assert has(only(audited(site), "queue.deleted"), queue="brief", cause="auto-delete")
+    assert has(json.loads(site.broker.logged("queue.deleted")), queue="brief", cause="auto-delete")
+    assert audited(site) == []
 
 
 def test_the_console_and_a_backup(site, tmp_path):

@@ -1,42 +1,13 @@
-"""Steps of the wall clock. libfaketime makes them for the broker's process alone."""
+"""Steps of the wall clock."""
 
-import time
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pika
 import pytest
 import requests
 
-from running import PATIENCE
-
-HOUR = 3600
-# Times are compared this loosely, in seconds, since a wrong one is wrong by hours.
-SLACK = 600
-
-
-class WallClock:
-    def __init__(self, folder):
-        libraries = list(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
-        assert libraries, "install the package libfaketime"
-        self.path = folder / "faketime"
-        self.env = {
-            "LD_PRELOAD": str(libraries[0]),
-            "FAKETIME_TIMESTAMP_FILE": str(self.path),
-            "FAKETIME_NO_CACHE": "1",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-        }
-        self.set(0)
-
-    def set(self, hours):
-        """Sets it this far from the true time. The broker never sees half a file."""
-        self.offset = hours * HOUR
-        draft = self.path.with_suffix(".new")
-        draft.write_text(f"{self.offset:+}\n")
-        draft.replace(self.path)
-
-    def shows(self, seconds, ahead=0):
-        return abs(time.time() + self.offset + ahead - seconds) < SLACK
+from running import PATIENCE, until
+from wall_clock import HOUR, SLACK, WallClock
 
 
 @pytest.fixture
@@ -47,14 +18,6 @@ def clock(tmp_path):
 def api(broker, path, **query):
     url = f"http://127.0.0.1:{broker.ports['http']}/api/{path}"
     return requests.get(url, query, auth=("guest", "guest"), timeout=PATIENCE).json()
-
-
-def eventually(probe):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := probe()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def confirming(connection):
@@ -95,49 +58,49 @@ def assert_all_still_wait(broker, clock, count):
             assert len(items) == count, path
             return all(clock.shows(item["due"] / 1000, ahead=HOUR) for item in items)
 
-        eventually(due_in_an_hour)
+        until(due_in_an_hour)
 
 
 @pytest.mark.parametrize("end", ["stop", "kill"])
 @pytest.mark.parametrize("error", [-2, 2])
 def test_corrected_clock_moves_no_deadline(start, clock, error, end):
     clock.set(error)
-    broker = start(env=clock.env)
+    broker = clock.start(start)
     store_deadlines_of_an_hour(broker)
     clock.set(0)
     store_deadlines_of_an_hour(broker)
     for _ in range(2):
         getattr(broker, end)()
-        broker = start(env=clock.env)
+        broker = clock.start(start)
         assert_all_still_wait(broker, clock, 2)
 
 
 @pytest.mark.parametrize("step", [-2, 2])
 def test_step_moves_no_deadline_of_a_running_broker(start, clock, step):
-    broker = start(env=clock.env)
+    broker = clock.start(start)
     store_deadlines_of_an_hour(broker)
     clock.set(step)
     assert_all_still_wait(broker, clock, 1)
 
 
 def test_step_that_the_broker_never_saw_moves_no_deadline(start, clock):
-    broker = start(env=clock.env)
+    broker = clock.start(start)
     store_deadlines_of_an_hour(broker)
     broker.kill()
     clock.set(2)
-    assert_all_still_wait(start(env=clock.env), clock, 1)
+    assert_all_still_wait(clock.start(start), clock, 1)
 
 
 def test_message_expires_on_time_after_a_step_back_and_a_restart(start, clock):
-    broker = start(env=clock.env)
+    broker = clock.start(start)
     clock.set(-2)
     with broker.connect() as connection:
         channel = confirming(connection)
         channel.queue_declare("jobs", durable=True)
         publish(channel, "", "jobs", expiration="1000")
     broker.kill()
-    broker = start(env=clock.env)
-    eventually(lambda: api(broker, "queues/%2F/jobs/peek")["total"] == 0)
+    broker = clock.start(start)
+    until(lambda: api(broker, "queues/%2F/jobs/peek")["total"] == 0)
 
 
 def time_of_a_new_death(broker):
@@ -147,18 +110,18 @@ def time_of_a_new_death(broker):
         arguments = {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
         channel.queue_declare("dying", arguments=arguments)
         publish(channel, "", "dying")
-        properties = eventually(lambda: channel.basic_get("dead", auto_ack=True)[1])
+        properties = until(lambda: channel.basic_get("dead", auto_ack=True)[1])
         return properties.headers["x-death"][0]["time"].replace(tzinfo=UTC).timestamp()
 
 
 @pytest.mark.parametrize("step", [-2, 2])
 def test_times_shown_follow_a_step(start, clock, step):
-    broker = start(env=clock.env)
+    broker = clock.start(start)
     with broker.connect() as connection:
         publish(confirming(connection), "", "nowhere")
-        since = eventually(lambda: api(broker, "history"))[-1]["timestamp"]
+        since = until(lambda: api(broker, "history"))[-1]["timestamp"]
         clock.set(step)
-        eventually(lambda: clock.shows(api(broker, "connections")[0]["connected_at"] / 1000))
+        until(lambda: clock.shows(api(broker, "connections")[0]["connected_at"] / 1000))
     line = broker.logged("the wall clock has jumped")
     assert clock.shows(datetime.fromisoformat(line.split()[0]).timestamp())
     assert clock.shows(api(broker, "drops")[0]["timestamp"] / 1000)
@@ -166,12 +129,12 @@ def test_times_shown_follow_a_step(start, clock, step):
     assert api(broker, "nodes")[0]["uptime"] < SLACK * 1000
     assert clock.shows(time_of_a_new_death(broker))
     broker.stop()
-    assert clock.shows(time_of_a_new_death(start(env=clock.env)))
+    assert clock.shows(time_of_a_new_death(clock.start(start)))
 
 
 def test_certificate_expires_by_the_wall_clock(start, authority, clock):
-    broker = start('amqps = "127.0.0.1:0"\ntls = { certificate = "server.pem", key = "server.key" }', env=clock.env)
+    broker = clock.start(start, 'amqps = "127.0.0.1:0"\ntls = { certificate = "server.pem", key = "server.key" }')
     path = "health/checks/certificate-expiration/1/days"
     assert api(broker, path)["status"] == "ok"
     clock.set(24 * 31)
-    eventually(lambda: api(broker, path)["status"] == "failed")
+    until(lambda: api(broker, path)["status"] == "failed")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pika
 import pytest
 
-from running import PATIENCE, leveret, refusal, refused_start
+from running import PATIENCE, leveret, refusal, refused_start, reserved_port
 
 PROJECT = Path(__file__).parents[2]
 ALICE = '[default_user]\nname = "alice"\npassword = "sesame"\nvhost = "shop"\n'
@@ -258,11 +258,8 @@ def test_the_packaged_lines_for_a_cluster_start_a_node(start, authority):
     packaged = (PROJECT / "packaging/leveret.toml").read_text().replace("/etc/leveret/", "")
     packaged = re.sub(rf"(?m)^#(?={CLUSTER_KEYS})", "", packaged)
     authority.issue("node", "/CN=node")
-    # A socket that is only bound keeps the port for the node.
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+    with reserved_port() as port:
+        address = f"127.0.0.1:{port}"
         config, env = packaged.replace("0.0.0.0:25672", address), {"LEVERET_CLUSTER_SECRET": "sixteen bytes..."}
         # The flag wins over the file's peers.
         broker = start(config, env=env, flags=["--peers", f"a={address}"])

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import pika
 import pytest
@@ -69,6 +68,5 @@ def test_the_log_s_thread_keeps_off_the_reactor_s_core(start, monkeypatch):
     monkeypatch.setenv("LEVERET_CORES", str(min(cores)))
     broker = start()
     broker.logged("broker started")
-    threads = Path(f"/proc/{broker.process.pid}/task").iterdir()
-    [log] = [int(thread.name) for thread in threads if (thread / "comm").read_text() == "log\n"]
+    [log] = broker.threads("log")
     assert os.sched_getaffinity(log) == (cores - {min(cores)} or cores)

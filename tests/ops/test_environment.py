@@ -152,8 +152,10 @@ def test_consumer_timeout_yields_to_a_queue_s_own(start):
         for channel, name, arguments in [(patient, "patient", {"x-consumer-timeout": 600_000}), (hasty, "hasty", {})]:
             channel.queue_declare(name, arguments=arguments, **DURABLE)
             channel.basic_publish("", name, "m")
-            channel.basic_consume(name, lambda *_: None)
+        patient.basic_consume("patient", lambda *_: None)
+        # A client that is slow reads the close together with its consume-ok.
         with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="406"):
+            hasty.basic_consume("hasty", lambda *_: None)
             hasty.start_consuming()
         assert patient.queue_declare("patient", passive=True).method.message_count == 0
 

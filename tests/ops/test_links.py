@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pika
 import pytest
 
+from delays import Delays
 from pairs import QUORUM, STREAM, eventually, fill, numbered, take_all
 from running import refusal
 from wire import ChannelClosed, texts
@@ -44,6 +46,32 @@ def test_a_move_to_a_full_queue_says_so_backs_off_and_ends_only_when_all_has_arr
     here.ch.consume("out", no_ack=True)
     assert sorted(texts(here.ch.deliveries(10))) == numbered(10)
     eventually(lambda: here.get("parameters/shovel") == [])
+
+
+@pytest.mark.parametrize("change", [{}, {"src-prefetch-count": 5}], ids=["equal", "changed"])
+def test_a_shovel_that_finishes_does_not_delete_the_one_that_is_being_put_in_its_place(start_site, tmp_path, change):
+    delays = Delays(tmp_path)
+    site = start_site("site", env=delays.env)
+    value = QUEUES | {"src-uri": "amqp://", "dest-uri": "amqp://", "src-delete-after": 1}
+    # Transient queues work without the disk.
+    for queue in QUEUES.values():
+        site.ch.queue(name=queue)
+    site.shovel(value)
+    site.shovel_is("running")
+    with ThreadPoolExecutor() as pool, delays.holding_syncs() as is_sync_held:
+        put = pool.submit(
+            site.broker.admin, "add", "shovel", "s", json.dumps({"reconnect-delay": 0.1} | value | change)
+        )
+        eventually(is_sync_held)
+        site.ch.put("in", "first")
+        eventually(lambda: len(site.get("connections")) == 1)
+    put.result()
+    # This change of definitions comes behind the first shovel's deletion.
+    fill(site.ch, "later")
+    assert len(site.get("parameters/shovel")) == 1
+    site.ch.put("in", "second")
+    eventually(lambda: site.get("parameters/shovel") == [])
+    assert site.ch.drain("out") == ["first", "second"]
 
 
 def test_a_destination_that_keeps_failing_uses_up_no_deliveries_of_the_source(here):
@@ -112,7 +140,9 @@ def test_a_shovel_leaves_a_message_in_a_delayed_exchange_once(here, there):
     here.shovel({"src-queue": "in", "dest-uri": there.uri, "dest-exchange": "x"})
     assert sorted(there.ch.take("out").text for _ in range(2)) == ["0", "50"]
     eventually(lambda: here.shovel_is("running")["forwarded"] == 3 and total(here, "in") == 0)
-    assert (there.get("exchanges/%2F/x/peek")["total"], there.ch.depth("out")) == (1, 0)
+    # The exchange lets go of a message only once its queue has stored it, and a get can come before that.
+    eventually(lambda: there.get("exchanges/%2F/x/peek")["total"] == 1)
+    assert there.ch.depth("out") == 0
 
 
 def test_reasons_name_the_cause_and_no_password_reaches_a_list_an_error_or_the_log(here):
@@ -244,12 +274,9 @@ def test_a_link_from_the_definitions_file_runs_without_http(start, tmp_path, the
 
 
 def test_the_thread_starts_with_the_first_link(here):
-    def has_thread():
-        return any(it.read_text() == "links\n" for it in Path(f"/proc/{here.broker.process.pid}/task").glob("*/comm"))
-
-    assert here.get("shovels") == [] and not has_thread()
+    assert here.get("shovels") == [] and not here.broker.threads("links")
     here.shovel(QUEUES)
-    eventually(has_thread)
+    eventually(lambda: here.broker.threads("links"))
 
 
 def test_tls_checks_the_certificate_unless_told_not_to(here, start_site, authority):

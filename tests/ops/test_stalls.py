@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 
 import pika
@@ -18,9 +19,10 @@ import pytest
 import requests
 
 from delays import Delays
-from running import PATIENCE, refusal
+from running import PATIENCE, refusal, until
 
 PAUSE = 0.3
+REACTOR_TIMEOUT_MAX = 0.1
 PERF = Path(__file__).parents[2] / "perf"
 
 
@@ -33,14 +35,6 @@ def get(broker, path):
     with requests.Session() as http:
         http.trust_env = False
         return http.get(f"http://127.0.0.1:{broker.ports['http']}/{path}", auth=("guest", "guest"), timeout=PATIENCE)
-
-
-def until(probe):
-    end = time.monotonic() + PATIENCE
-    while not (found := probe()):
-        assert time.monotonic() < end
-        time.sleep(0.05)
-    return found
 
 
 def stalls(broker, cause, seconds=0):
@@ -59,49 +53,62 @@ def worst_socket_seconds(broker):
 
 @contextmanager
 def load(broker):
-    """A publisher that does not wait for the broker, so that its messages pile up in the socket."""
-    done, running = threading.Event(), threading.Event()
+    """A publisher that does not wait for the broker, so that its messages pile up in the socket. Gives their times."""
+    done, sent = threading.Event(), []
 
     def publish():
         with broker.connect() as connection:
             channel = connection.channel()
             while not done.wait(0.001):
                 channel.basic_publish("", "nowhere", b"")
-                running.set()
+                sent.append(time.time())
 
     thread = threading.Thread(target=publish)
     thread.start()
     try:
-        assert running.wait(PATIENCE)
-        yield
+        until(lambda: sent)
+        yield sent
     finally:
         done.set()
         thread.join()
 
 
-def hold_stopped(broker, seconds):
-    """Waits until it has stopped, and lets it go on that much later. Returns the time of the stop."""
+def hold_stopped_under_load(broker, sent):
+    """Waits until it has stopped, and lets it go on once it has missed PAUSE of the load. Returns when that began."""
     os.waitpid(broker.process.pid, os.WUNTRACED)
-    stopped = time.time()
-    time.sleep(seconds)
+    times = [*sent, time.time()]
+    # A reactor sees a pause from the end of its timeout. That grows if a busy machine has left a gap in the load.
+    longest_gap = max(later - earlier for earlier, later in pairwise(times))
+    began = times[-1] + min(longest_gap, REACTOR_TIMEOUT_MAX)
+    until(lambda: sent[-1] > began + PAUSE)
     broker.process.send_signal(signal.SIGCONT)
-    return stopped
+    return began
+
+
+def publish_with_a_slow_sync(channel, delays):
+    delays.slow_disk.touch()
+    channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
+    delays.slow_disk.unlink()
 
 
 @pytest.mark.parametrize("place", ["sleep", "turn", "busy poll"])
 def test_a_pause_under_load_is_the_worst_figure_wherever_it_lands(start, delays, place):
     broker = start("busy_poll = 10000" if place == "busy poll" else "", env=delays.env)
-    with load(broker), broker.connect() as connection:
-        channel, began = connection.channel(), time.time()
+    began = time.time()
+    with load(broker) as sent, broker.connect() as connection:
+        channel = connection.channel()
         if place == "turn":
             channel.basic_publish("", "nowhere", b"<stop>")
         else:
             broker.process.send_signal(signal.SIGSTOP)
-        stopped = hold_stopped(broker, PAUSE)
+        midway = hold_stopped_under_load(broker, sent) + PAUSE / 2
         until(lambda: worst_socket_seconds(broker) > PAUSE - 0.05)
-    stall = max(stalls(broker, "descheduled"), key=lambda it: it["length"])
-    assert PAUSE - 0.05 < stall["length"] / 1e6 < time.time() - began + 0.1
-    assert stall["timestamp"] / 1e3 < stopped + 0.05 < stall["timestamp"] / 1e3 + stall["length"] / 1e6
+
+    def covers_the_pause(stall):
+        return stall["timestamp"] / 1e3 < midway < stall["timestamp"] / 1e3 + stall["length"] / 1e6
+
+    stall = until(lambda: list(filter(covers_the_pause, stalls(broker, "descheduled", PAUSE - 0.05))))[0]
+    assert stall["length"] / 1e6 < time.time() - began + 0.1
     assert datetime.fromisoformat(stall["time"]).timestamp() == pytest.approx(stall["timestamp"] / 1e3, abs=0.001)
     assert "a long stall" in broker.logged('cause="descheduled"')
     assert json.loads(broker.admin("top", "--json"))["stalls"][0]["length"] >= stall["length"]
@@ -117,7 +124,9 @@ def test_sleep_is_no_stall_but_a_pause_of_an_idle_broker_is(broker):
     assert stalls(broker, "descheduled", 1) == []
     time.sleep(0.3)
     broker.process.send_signal(signal.SIGSTOP)
-    hold_stopped(broker, 1.2)
+    os.waitpid(broker.process.pid, os.WUNTRACED)
+    time.sleep(1.2)
+    broker.process.send_signal(signal.SIGCONT)
     until(lambda: stalls(broker, "descheduled", 1))
 
 
@@ -126,7 +135,7 @@ def test_computing_says_on_what(start, delays):
     with broker.connect() as connection:
         channel = connection.channel()
 
-        # On a busy machine the turn may lose its core for longer than it computes.
+        # A turn that also does background work is named after that.
         def compute():
             channel.basic_publish("", "nowhere", b"<compute>")
             return [it for it in stalls(broker, "computing", 0.006) if it["detail"] == "reading and writing sockets"]
@@ -141,10 +150,14 @@ def test_a_slow_sync_names_its_store(start, delays, kind, store):
         channel = connection.channel()
         channel.confirm_delivery()
         channel.queue_declare("orders", durable=True, arguments={"x-queue-type": kind})
-        delays.slow_disk.touch()
-        channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
-        delays.slow_disk.unlink()
-    until(lambda: any(store in it["detail"] for it in stalls(broker, "slow_sync", 0.2)))
+
+        # A sync that falls within a pause of a busy machine is rightly left out.
+        def sync_slowly():
+            publish_with_a_slow_sync(channel, delays)
+            return any(store in it["detail"] for it in stalls(broker, "slow_sync", 0.2))
+
+        until(sync_slowly)
+    assert max(it["sync"]["max"] for it in broker.list("reactors") if it["sync"]) >= 0.2e6
     assert "a long stall" in broker.logged('cause="slow_sync"')
     assert counted(broker, "stalls", "slow_sync") >= 1
     heading, *rows = broker.admin("list", "stalls", "--name", "slow_sync").splitlines()
@@ -180,14 +193,12 @@ def test_the_historys_table_shows_a_slow_disk_and_a_pause(start, delays):
     with broker.connect() as connection:
         channel = connection.channel()
         channel.confirm_delivery()
-        channel.queue_declare("orders", durable=True)
-        delays.slow_disk.touch()
-        channel.basic_publish("", "orders", b"", pika.BasicProperties(delivery_mode=2))
-        delays.slow_disk.unlink()
+        channel.queue_declare("orders", durable=True, arguments={"x-queue-type": "stream"})
+        publish_with_a_slow_sync(channel, delays)
         until(lambda: min(worst_seconds("confirm.p99"), worst_seconds("sync.max")) >= 0.2)
-    with load(broker):
+    with load(broker) as sent:
         broker.process.send_signal(signal.SIGSTOP)
-        hold_stopped(broker, PAUSE)
+        hold_stopped_under_load(broker, sent)
         until(lambda: worst_seconds("socket_to_socket.max") > PAUSE - 0.05)
 
 

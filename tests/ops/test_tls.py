@@ -10,7 +10,6 @@ import time
 import urllib.request
 from base64 import b64encode
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pika
 import pytest
@@ -94,9 +93,7 @@ def read_to_end(stream):
 
 def threads(broker, prefix):
     """The processor time, in ticks, and the niceness of each thread whose name begins so."""
-    stats = [path.read_text() for path in Path(f"/proc/{broker.process.pid}/task").glob("*/stat")]
-    fields = [stat.rpartition(") ")[2].split() for stat in stats if f"({prefix}" in stat]
-    return [(int(each[11]) + int(each[12]), int(each[16])) for each in fields]
+    return [(int(each[11]) + int(each[12]), int(each[16])) for each in broker.threads(prefix).values()]
 
 
 def served_name(port, context):
