@@ -8,6 +8,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use tempfile::TempDir;
 
 use crate::client::Client;
+use crate::command::leveret;
 use crate::patience::{eventually, in_time};
 
 #[derive(Clone, Copy, Debug)]
@@ -22,18 +23,6 @@ pub enum Stop {
     Clean = libc::SIGTERM as isize,
     Interrupt = libc::SIGINT as isize,
     Kill = libc::SIGKILL as isize,
-}
-
-/// The command, kept away from the user's own data and settings, and from the layout of an enclosing test run.
-pub fn leveret(home: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_leveret"));
-    for (name, _) in std::env::vars_os() {
-        if ["LEVERET_", "RABBITMQ_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-            command.env_remove(name);
-        }
-    }
-    command.env("XDG_DATA_HOME", home).stdin(Stdio::null()).stdout(Stdio::piped());
-    command
 }
 
 /// A core that this process may run on. In a container that need not be core 0.

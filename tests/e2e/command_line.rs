@@ -6,8 +6,9 @@ use std::process::Command;
 use futures_lite::StreamExt;
 use tempfile::TempDir;
 
-use crate::broker::{Broker, Layout, Process, Stop, leveret, on_each_layout};
+use crate::broker::{Broker, Layout, Process, Stop, on_each_layout};
 use crate::client::{Client, reply_code};
+use crate::command::leveret;
 use crate::patience::in_time;
 
 /// Runs a command that must fail with a single line, and returns the line.

@@ -3,6 +3,8 @@
 mod alarms;
 mod broker;
 mod client;
+#[path = "../common/command.rs"]
+mod command;
 mod command_line;
 mod deep_queues;
 #[cfg(target_os = "linux")]
