@@ -114,7 +114,7 @@ impl Pair {
         let data = tempfile::tempdir().unwrap();
         let mut config = Config::new(data.path());
         if workload.two_reactors {
-            let core = (0..1024).find(|core| Server::start(&with_cores(config.clone(), vec![*core])).is_ok()).unwrap();
+            let core = allowed_core(config.clone());
             (config.cores, config.http) = (vec![core, core], Some(config.amqp));
         }
         let server = Server::start(&config).unwrap();
@@ -177,9 +177,13 @@ impl Pair {
     }
 }
 
-fn with_cores(mut config: Config, cores: Vec<usize>) -> Config {
-    config.cores = cores;
-    config
+/// A core that this process may run on. In a container that need not be core 0.
+fn allowed_core(mut config: Config) -> usize {
+    let is_allowed = |core: &usize| {
+        config.cores = vec![*core];
+        Server::start(&config).is_ok()
+    };
+    (0..1024).find(is_allowed).unwrap()
 }
 
 #[test]
@@ -251,11 +255,24 @@ mod system_calls {
     }
 
     count! {
-        epoll_wait = SYS_epoll_pwait(poll, events, len, timeout; 0usize, 0usize)
         epoll_ctl = SYS_epoll_ctl(poll, operation, descriptor, event;)
         recv = SYS_recvfrom(socket, buffer, len, flags; 0usize, 0usize)
         send = SYS_sendto(socket, buffer, len, flags; 0usize, 0usize)
         writev = SYS_writev(descriptor, slices, len;)
+    }
+
+    /// After traffic a reactor sleeps for this long at a time, to notice pauses.
+    const SHORTEST_SLEEP_MS: i32 = 10;
+
+    /// A sleep that runs out is left out. How many do depends on how long the client is kept from running.
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn epoll_wait(poll: usize, events: usize, len: usize, timeout_ms: i32) -> libc::c_long {
+        let timeout = libc::c_long::from(timeout_ms);
+        // SAFETY: the arguments are the caller's, for the same call.
+        let found = unsafe { libc::syscall(libc::SYS_epoll_pwait, poll, events, len, timeout, 0usize, 0usize) };
+        let has_run_out = found == 0 && timeout_ms >= SHORTEST_SLEEP_MS;
+        CALLS.fetch_add((is_reactor() && !has_run_out).into(), Relaxed);
+        found
     }
 
     #[test]

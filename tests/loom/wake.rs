@@ -114,6 +114,6 @@ fn room_in_a_full_ring_wakes_its_sender() {
 }
 
 #[test]
-fn so_does_room_in_a_ring_that_is_only_partly_read() {
+fn room_in_a_ring_that_is_only_partly_read_wakes_its_sender() {
     check(1, 3, 2, 1);
 }
