@@ -106,6 +106,23 @@ pub(super) fn options() -> OpenOptions {
     options
 }
 
+/// Holds a file's lock until it is dropped.
+pub(super) struct FileLock(fs::File);
+
+impl FileLock {
+    pub(super) fn take(file: fs::File) -> io::Result<Self> {
+        file.try_lock()?;
+        Ok(Self(file))
+    }
+}
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        // Closing is not enough. While another thread starts a child process, that has a copy of the descriptor.
+        self.0.unlock().ok();
+    }
+}
+
 impl FileSystem for Disk {
     fn create_dir(&self, path: &Path) -> io::Result<()> {
         if path.is_dir() {
@@ -134,9 +151,7 @@ impl FileSystem for Disk {
     }
 
     fn lock(&self, path: &Path) -> io::Result<Box<dyn Send + Sync>> {
-        let file = options().create(true).open(path)?;
-        file.try_lock()?;
-        Ok(Box::new(file))
+        Ok(Box::new(FileLock::take(options().create(true).open(path)?)?))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

@@ -93,13 +93,8 @@ fn a_body_is_written_again_if_its_copy_has_been_freed_or_will_never_be_synced() 
         rig.run([Op::Evict { queue: A, seq: 0, message }]);
         rig.flow(B, 10..300);
         rig.idle();
-        assert!(
-            rig.disk.paths(".log").iter().all(|path| memchr::memmem::find(
-                &contents(&rig.disk, path),
-                body(0).as_bytes()
-            )
-            .is_none())
-        );
+        let has_body = |log: Vec<u8>| memchr::memmem::find(&log, body(0).as_bytes()).is_some();
+        assert!(!rig.disk.paths(".log").iter().any(|path| has_body(contents(&rig.disk, path))));
         assert_eq!(rig.crash().all_of_a(), [0]);
     }
 }

@@ -9,8 +9,8 @@ use crate::amqp::Put;
 use crate::ids::{ClusterId, MemberId, NodeNumber};
 use crate::store::replication::Row;
 use crate::store::{
-    Call, Disk, IdentityChange, Incoming, Inspection, LogEntry, NodeIdentity, Position, Replicate, RowEdit,
-    SnapshotPart, SnapshotRead, StoredState, Vote,
+    Call, IdentityChange, Incoming, Inspection, LogEntry, NodeIdentity, Position, Replicate, RowEdit, SnapshotPart,
+    SnapshotRead, StoredState, Vote,
 };
 
 fn cluster_id(id: u128) -> ClusterId {
@@ -459,17 +459,6 @@ fn a_member_that_has_lost_its_group_store_forgets_its_id_before_it_makes_another
     let disk = lose();
     inspect(&disk).unwrap().recover(cluster_id(8), member(14), vec![]).unwrap();
     assert_eq!(stored(&disk).0.identity.unwrap().member, Some(member(14)));
-}
-
-#[test]
-fn a_real_file_keeps_its_birth_time_when_it_is_written_and_renamed() {
-    let scratch = tempfile::tempdir().unwrap();
-    let (path, renamed) = (scratch.path().join("file"), scratch.path().join("renamed"));
-    let file = Disk.create(&path).unwrap();
-    let birth = file.birth_time().unwrap();
-    assert_eq!(birth.is_some(), std::fs::metadata(&path).unwrap().created().is_ok_and(|it| it > std::time::UNIX_EPOCH));
-    file.write(0, b"changed").and_then(|()| Disk.rename(&path, &renamed)).unwrap();
-    assert_eq!(Disk.open(&renamed).unwrap().birth_time().unwrap(), birth);
 }
 
 fn read_part(store: &mut Store, read: SnapshotRead) -> Option<Result<SnapshotPart, String>> {

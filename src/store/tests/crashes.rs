@@ -1,7 +1,7 @@
 //! Runs real stores on a fake disk, and crashes them at seeded points: while they define, append, evict, spill,
 //! read, retire, free, stop and recover. The two halves of a store take their steps in a random order.
 //!
-//! `LEVERET_CRASH_POINTS=100000 cargo test --release crashes` makes a long run of it.
+//! `LEVERET_CRASH_POINTS=100000 cargo test --profile simulation --lib crashes` makes a long run of it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -294,7 +294,7 @@ impl World {
 
 fn simulate(faulty: bool) {
     let points = std::env::var("LEVERET_CRASH_POINTS").map_or(200, |points| points.parse().expect("a number"));
-    for seed in 0..points / CRASHES_PER_SEED {
+    for seed in 0..u64::div_ceil(points, CRASHES_PER_SEED) {
         assert_eq!(World::new(seed, faulty).simulate(), Ok(()), "seed {seed}");
     }
 }

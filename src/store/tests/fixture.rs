@@ -1,4 +1,4 @@
-//! The real disk, and data directories of each format, which every later build must open. They are never regenerated.
+//! Data directories of each format, which every later build must open. They are never regenerated.
 
 use std::collections::BTreeSet;
 
@@ -205,37 +205,4 @@ fn a_directory_of_format_3_opens() {
     assert_eq!(places, [(1, 1), (25, 2), (26, 2)]);
     // Each of the two other nodes became a learner, and then a voter.
     assert_eq!(state.log.iter().filter(|entry| entry.changes_members).count(), 4);
-}
-
-#[test]
-fn a_real_file_gets_holes_unless_it_has_a_second_name() {
-    use std::os::unix::fs::MetadataExt;
-    let scratch = tempfile::tempdir().unwrap();
-    let (path, second) = (scratch.path().join("file"), scratch.path().join("second"));
-    let file = Disk.create(&path).unwrap();
-    file.write(0, &[7; 1 << 20]).and_then(|()| file.sync()).unwrap();
-    Disk.link(&path, &second).unwrap();
-    file.punch_hole(0..768 << 10).unwrap();
-    assert!(std::fs::read(&second).unwrap() == [7; 1 << 20]);
-
-    Disk.remove(&second).unwrap();
-    match file.punch_hole(0..768 << 10) {
-        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::Unsupported),
-        Ok(()) => assert!(std::fs::metadata(&path).unwrap().blocks() * 512 < 512 << 10),
-    }
-    assert!(std::fs::read(&path).unwrap()[768 << 10..] == [7; 256 << 10]);
-}
-
-#[test]
-fn a_real_directory_is_created_and_locked() {
-    let scratch = tempfile::tempdir().unwrap();
-    let open = || Directory::open(Arc::new(Disk), &scratch.path().join("nested"));
-    let first = open().unwrap();
-    assert!(matches!(open(), Err(Error::Locked(_))));
-    drop(first);
-    assert_eq!(open().unwrap().epoch(), 2);
-    assert!(Disk::free_bytes(scratch.path()).unwrap() > 0);
-
-    let file = Directory::open(Arc::new(Disk), &scratch.path().join("nested/format")).err().unwrap();
-    assert!(file.to_string().contains("must name a directory"), "{file}");
 }

@@ -3,10 +3,12 @@
 mod bodies;
 mod cluster;
 mod crashes;
+mod damage;
 mod faults;
 mod fixture;
 mod ids;
 mod model;
+mod real_disk;
 mod restarts;
 mod space;
 

@@ -324,18 +324,3 @@ fn a_power_cut_does_not_bring_back_a_log_file_that_was_shortened() {
         assert_eq!((rig.all_of_a(), rig.disk.paths("damaged").len()), (vec![199], 0), "seed {seed}");
     }
 }
-
-#[test]
-fn a_real_file_is_freed_gradually_only_when_it_has_lost_its_last_name() {
-    use crate::store::fs::{Disk, unlink};
-
-    let dir = tempfile::tempdir().unwrap();
-    let (first, second) = (dir.path().join("first"), dir.path().join("second"));
-    Disk.create(&first).unwrap().write(0, &[1; 10_000]).unwrap();
-    Disk.link(&first, &second).unwrap();
-    for (path, size) in [(first, 10_000), (second, 4096)] {
-        let file = unlink(&Disk, &path).unwrap().unwrap();
-        file.free_gradually(4096);
-        assert_eq!((path.exists(), file.size().unwrap()), (false, size));
-    }
-}
