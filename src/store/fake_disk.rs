@@ -243,6 +243,20 @@ impl FakeDisk {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn handle(&self, state: &State, path: &Path, inode: u64) -> io::Result<Box<dyn File>> {
+        let _descriptor = state.descriptor()?;
+        Ok(Box::new(Handle { disk: self.clone(), life: state.life, path: path.into(), inode, _descriptor }))
+    }
+
+    fn naming(&self, path: &Path) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.state();
+        state.admit(Call::Name, path).map(|()| state)
+    }
+}
+
+/// What tests do to the disk, and ask of it. The fuzzers need none of this.
+#[cfg(test)]
+impl FakeDisk {
     /// Lets this many more calls through, reads aside. Every call after them fails and changes nothing.
     pub fn crash_after(&self, calls: u64) {
         self.state().calls_left = Some(calls);
@@ -359,16 +373,6 @@ impl FakeDisk {
 
     pub fn written_bytes(&self) -> u64 {
         self.state().written
-    }
-
-    fn handle(&self, state: &State, path: &Path, inode: u64) -> io::Result<Box<dyn File>> {
-        let _descriptor = state.descriptor()?;
-        Ok(Box::new(Handle { disk: self.clone(), life: state.life, path: path.into(), inode, _descriptor }))
-    }
-
-    fn naming(&self, path: &Path) -> io::Result<MutexGuard<'_, State>> {
-        let mut state = self.state();
-        state.admit(Call::Name, path).map(|()| state)
     }
 }
 

@@ -1,3 +1,5 @@
+//! The bytes of decisions, and how a batch of them is cut into parts.
+
 use std::collections::BTreeSet;
 
 use super::model::{Model, entry, holder};
