@@ -1,19 +1,17 @@
 //! What the targets in `fuzz/` call. Each takes any bytes, and panics only if it finds a fault.
 
 use std::io::IoSlice;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use crate::amqp::frame::{self, ContentHeader, END, Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Properties, Table, TableBuilder};
-use crate::catalog::{self, DefinitionsWriter};
 use crate::ids::ConnectionId;
-use crate::protocol::{SocketAction, SocketInfo};
-use crate::shard::{ExternalCommand, Shard};
+use crate::protocol::SocketAction;
+use crate::shard::{ExternalCommand, Shard, samples};
 use crate::store::{Loaded, Op};
 use crate::time::Time;
-use crate::{cluster, queue, shard};
+use crate::{catalog, cluster, queue, shard};
 
 /// Frames, and the methods and properties in them.
 pub fn frames(mut bytes: &[u8]) {
@@ -134,10 +132,7 @@ fn framed(bytes: &[u8]) -> Vec<u8> {
 
 fn greeting() -> Vec<u8> {
     let mut out = Vec::from(PROTOCOL_HEADER);
-    ConnectionStartOk { mechanism: b"PLAIN", response: LongStr(b"\0guest\0guest"), ..Default::default() }
-        .write(&mut out, 0);
-    ConnectionTuneOk { channel_max: 2, frame_max: 4096, heartbeat: 10 }.write(&mut out, 0);
-    ConnectionOpen { vhost: b"/", ..Default::default() }.write(&mut out, 0);
+    samples::write_login(ConnectionTuneOk { channel_max: 2, frame_max: 4096, heartbeat: 10 }, &mut out);
     (1..=2).for_each(|channel| ChannelOpen::default().write(&mut out, channel));
     QueueDeclare { queue: b"q", durable: true, ..Default::default() }.write(&mut out, 1);
     out
@@ -153,12 +148,10 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let (now, address) = (Time(1 << 60), SocketAddr::from((Ipv4Addr::LOCALHOST, 5672)));
+        let now = Time(1 << 60);
         let mut shard = Shard::new(0, 1, [0; 32], now);
-        shard.serve_definitions(DefinitionsWriter::new(&[], 1, 1, false), Box::new(drop));
-        let commands = catalog::samples::guest().into();
-        shard.receive_external(ExternalCommand::Define { commands, declarer: None, reply: Box::new(drop) });
-        let id = shard.accept(SocketInfo { remote: address, local: address, tls: None, reached_file_limit: None }, 0);
+        samples::serve_guest(&mut shard, 1);
+        let id = shard.accept(samples::local_socket(), 0);
         let mut rig = Self { shard, id, now, output: Vec::new() };
         rig.pass(Duration::ZERO);
         rig

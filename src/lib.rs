@@ -33,6 +33,8 @@ mod clock;
 mod cluster;
 mod collections;
 mod context;
+#[cfg(test)]
+mod counting_allocator;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -76,8 +76,6 @@ pub use self::replication::{LeaderRequest, MEMBERS_MAX, Replication};
 pub use self::right::Right;
 pub use self::route::Routed;
 pub use self::route::{Routing, RoutingInput};
-#[cfg(test)]
-pub use self::tests::memory::CALLS as ALLOCATOR_CALLS;
 pub use self::token::{JWT_LEN_MAX, Literal, Scope, Token, Wildcard, claimed_name, is_jwt};
 pub use self::writer::homes::NodeFacts;
 pub use self::writer::{

@@ -12,3 +12,10 @@ pub fn guest() -> Vec<DefinitionCommand> {
         .map(DefinitionCommand::Put)
         .into()
 }
+
+/// A user's policy in the vhost `/`, for queues and exchanges alike.
+#[cfg(test)]
+pub fn policy(name: &str, pattern: super::Pattern, definition: crate::amqp::Table<'_>) -> super::Policy {
+    let (vhost, name, apply_to, definition) = ("/".into(), name.into(), super::ApplyTo::All, definition.to_owned());
+    super::Policy { vhost, name, is_operator: false, pattern, apply_to, priority: 0, definition }
+}

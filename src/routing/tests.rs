@@ -5,18 +5,14 @@ use std::collections::BTreeSet;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
 use super::{ExchangeType, Gathered, Matcher, Router, binding_matches};
 use crate::amqp::{OwnedTable, Properties, Table, TableBuilder, Value};
+use crate::seeded::seeds::fixed_cases;
 
 const NO_PROPERTIES: &[u8] = &[0, 0];
 
 type Fields = Vec<(&'static str, Value<'static>)>;
-
-pub fn seeded(cases: u32) -> ProptestConfig {
-    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
-}
 
 fn table(fields: &[(&str, Value<'_>)]) -> OwnedTable {
     let mut builder = TableBuilder::default();
@@ -187,7 +183,7 @@ fn headers_binding() -> impl Strategy<Value = (&'static str, Fields, u32)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(64))]
+    #![proptest_config(fixed_cases(64))]
 
     #[test]
     fn headers_agree_with_their_definition_as_bindings_come_and_go(

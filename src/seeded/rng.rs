@@ -33,8 +33,13 @@ impl Rng {
 
     pub fn weighted<T: Copy>(&mut self, choices: &[(T, usize)]) -> T {
         let mut left = self.in_range(..choices.iter().map(|(_, weight)| weight).sum::<usize>());
-        let mut rest = choices.iter().skip_while(|(_, weight)| left.checked_sub(*weight).map(|it| left = it).is_some());
-        rest.next().expect("the number is below the sum").0
+        for &(choice, weight) in choices {
+            if left < weight {
+                return choice;
+            }
+            left -= weight;
+        }
+        unreachable!("the number is below the sum")
     }
 
     /// Sets some weights to zero and raises others, since runs that differ in kind find more bugs than runs that each do

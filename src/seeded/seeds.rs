@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::{env, thread};
 
+use proptest::test_runner::{Config, RngSeed};
+
 use crate::message::MEMORY_FACTOR;
 
 const VARIABLE: &str = "LEVERET_SEEDS";
@@ -11,7 +13,14 @@ const VARIABLE: &str = "LEVERET_SEEDS";
 fn requested() -> Option<Range<u64>> {
     let text = env::var(VARIABLE).ok()?;
     let number = |text: &str| text.parse::<u64>().expect("LEVERET_SEEDS is a number, or a range such as 0..1000");
-    Some(text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b)))
+    let seeds = text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b));
+    assert!(!seeds.is_empty(), "{VARIABLE}={text} has no seeds");
+    Some(seeds)
+}
+
+/// Whether a test runs its own choice of seeds, and so knows what they must reach between them.
+pub fn are_usual() -> bool {
+    requested().is_none()
 }
 
 /// Whether to print each step. That is so when a single seed is asked for, which is done to study it.
@@ -36,4 +45,9 @@ pub fn run_all<T: Send + 'static>(quick: Range<u64>, test: fn(u64) -> T, mut col
     let failures = requested().unwrap_or(quick).filter(|seed| run(*seed, test).map(&mut collect).is_none());
     let failures: Vec<_> = failures.take(10).collect();
     assert!(failures.is_empty(), "seeds {failures:?} failed; replay one with {VARIABLE}={}", failures[0]);
+}
+
+/// Makes a property test try the same cases in every run.
+pub fn fixed_cases(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

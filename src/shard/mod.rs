@@ -23,6 +23,8 @@ mod queues;
 pub mod report;
 #[cfg(test)]
 mod run_tests;
+#[cfg(any(test, fuzzing))]
+pub mod samples;
 mod shutdown;
 #[cfg(test)]
 mod tests;

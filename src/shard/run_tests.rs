@@ -2,17 +2,14 @@
 //! one by one, and each channel must get the same from both.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
 
-use super::{ExternalCommand, Shard};
+use super::{Shard, samples};
 use crate::amqp::frame::{self, ContentHeader, FRAME_MAX_MIN, Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Properties, TableBuilder, Value};
-use crate::catalog::{DefinitionsWriter, samples};
 use crate::context::meters::MessageStats;
 use crate::ids::ConnectionId;
 use crate::message::MEMORY_FACTOR;
-use crate::protocol::SocketInfo;
 use crate::seeded::rng::Rng;
 use crate::seeded::seeds;
 use crate::time::Time;
@@ -40,12 +37,8 @@ struct Broker {
 impl Broker {
     fn new() -> Self {
         let mut shard = Shard::new(0, 1, [0; 32], Time(1));
-        shard.serve_definitions(DefinitionsWriter::new(&[], 1, 1, false), Box::new(drop));
-        let commands = samples::guest().into();
-        shard.receive_external(ExternalCommand::Define { commands, declarer: None, reply: Box::new(drop) });
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 5672));
-        let connection =
-            shard.accept(SocketInfo { remote: address, local: address, tls: None, reached_file_limit: None }, 0);
+        samples::serve_guest(&mut shard, 1);
+        let connection = shard.accept(samples::local_socket(), 0);
         let mut broker = Self { shard, connection, seen: Seen::default() };
         broker.send(&[]);
         broker.send(PROTOCOL_HEADER);
@@ -102,9 +95,7 @@ fn split(mut bytes: &[u8]) -> impl Iterator<Item = (Frame<'_>, &[u8])> {
 }
 
 fn open(out: &mut Vec<u8>) {
-    ConnectionStartOk { mechanism: b"PLAIN", response: LongStr(b"\0guest\0guest"), ..Default::default() }.write(out, 0);
-    ConnectionTuneOk { frame_max: FRAME_MAX_MIN as u32, ..Default::default() }.write(out, 0);
-    ConnectionOpen { vhost: b"/", ..Default::default() }.write(out, 0);
+    samples::write_login(ConnectionTuneOk { frame_max: FRAME_MAX_MIN as u32, ..Default::default() }, out);
     ChannelOpen::default().write(out, PUBLISHER);
 }
 

@@ -2,16 +2,15 @@
 //! work that takes many slices.
 
 use std::mem;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::mpsc;
 use std::time::Duration;
 
 use super::report::{Sample, sample_queues};
-use super::{ExternalCommand, Shard};
+use super::{ExternalCommand, Shard, samples};
 use crate::amqp::frame::{Frame, Kind, PROTOCOL_HEADER};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Properties, TableBuilder, Value};
-use crate::catalog::{Definition, DefinitionCommand, DefinitionsWriter, Pattern, TopicPermission, samples};
+use crate::catalog::{Definition, DefinitionCommand, Pattern, TopicPermission};
 use crate::client::login::Login;
 use crate::context::{ChannelEvent, Command, DirectReply, DirectReplyContent, MigrationStep, TURN_BUDGET};
 use crate::ids::{ConnectionId, test_key};
@@ -31,13 +30,7 @@ fn receive(shard: &mut Shard, from: u16, command: Command) {
 impl Shards {
     fn new() -> Self {
         let mut shards = Self([0, 1, 2].map(|reactor| Shard::new(reactor, 3, [0; 32], Time(1))));
-        shards.0[0].serve_definitions(DefinitionsWriter::new(&[], 1, 3, true), Box::new(drop));
-        let commands = samples::guest();
-        shards.0[0].receive_external(ExternalCommand::Define {
-            commands: commands.into(),
-            declarer: None,
-            reply: Box::new(drop),
-        });
+        samples::serve_guest(&mut shards.0[0], 3);
         shards.run(None);
         shards
     }
@@ -76,13 +69,8 @@ impl Shards {
 
     /// Opens a connection with channel 1.
     fn connect(&mut self, reactor: usize) -> ConnectionId {
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 5672));
-        let socket = SocketInfo { remote: address, local: address, tls: None, reached_file_limit: None };
-        let (id, mut bytes) = (self.0[reactor].accept(socket, 0), Vec::from(PROTOCOL_HEADER));
-        ConnectionStartOk { mechanism: b"PLAIN", response: LongStr(b"\0guest\0guest"), ..Default::default() }
-            .write(&mut bytes, 0);
-        ConnectionTuneOk::default().write(&mut bytes, 0);
-        ConnectionOpen { vhost: b"/", ..Default::default() }.write(&mut bytes, 0);
+        let (id, mut bytes) = (self.0[reactor].accept(samples::local_socket(), 0), Vec::from(PROTOCOL_HEADER));
+        samples::write_login(ConnectionTuneOk::default(), &mut bytes);
         ChannelOpen::default().write(&mut bytes, 1);
         self.0[reactor].receive(id, &bytes);
         assert_eq!(self.take_methods(id).last(), Some(&ChannelOpenOk::ID));
@@ -112,9 +100,9 @@ impl Shards {
 
 #[test]
 fn the_time_of_a_tls_handshake_counts_against_the_limit_for_opening() {
-    let (mut shard, address) = (Shard::new(1, 3, [0; 32], Time(1)), SocketAddr::from((Ipv4Addr::LOCALHOST, 5671)));
+    let mut shard = Shard::new(1, 3, [0; 32], Time(1));
     let tls = Some(TlsInfo { handshake_time: Duration::from_secs(7), ..TlsInfo::default() });
-    shard.accept(SocketInfo { remote: address, local: address, tls, reached_file_limit: None }, 0);
+    shard.accept(SocketInfo { tls, ..samples::local_socket() }, 0);
     assert_eq!(shard.connections.next_deadline(), Time(1) + Duration::from_secs(3));
 }
 

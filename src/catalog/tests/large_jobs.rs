@@ -1,8 +1,8 @@
 //! No single call of the writer, or of a reader of its changes, does work that grows with the job. What the allocator is
 //! asked to do stands for the time, which a test cannot measure reliably.
 
-use super::memory::{CALLS, LARGEST_BYTES};
 use super::*;
+use crate::counting_allocator::{CALLS, LARGEST_BYTES};
 
 pub const COUNT: usize = 4000;
 
@@ -63,12 +63,11 @@ fn shards_are_created_moved_to_another_key_and_unbound_in_small_steps() {
     rig.put([Definition::Exchange(Exchange::new(&"/".into(), b"x", b"direct", flags, none).unwrap().into())]).unwrap();
     for (count, key) in [(1024, "a"), (1024, "b"), (11, "b")] {
         let mut definition = TableBuilder::default();
-        let definition = definition.put("shards-per-node", Value::Int(count)).put("routing-key", key).view().to_owned();
-        let (vhost, name, pattern) = ("/".into(), "shard".into(), Pattern::new("^x$").unwrap());
+        let definition = definition.put("shards-per-node", Value::Int(count)).put("routing-key", key).view();
+        let pattern = Pattern::new("^x$").unwrap();
         // The first match builds the expression's caches.
         assert!(pattern.matches(b"x"));
-        let policy =
-            Policy { vhost, name, is_operator: false, pattern, apply_to: ApplyTo::All, priority: 0, definition };
+        let policy = samples::policy("shard", pattern, definition);
         run_in_small_steps(&mut rig, vec![DefinitionCommand::Put(Definition::Policy(policy.into()))], None).unwrap();
 
         let bound = rig.catalog.exchange_named(b"/", b"x").unwrap().outgoing.sorted();

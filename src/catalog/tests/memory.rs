@@ -1,42 +1,7 @@
 //! The estimate of memory against an allocator that counts, and the limit that rests on it.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use super::*;
-use crate::collections::memory::allocation_bytes;
-
-thread_local! {
-    /// What this thread has allocated and not freed, and how often it has called the allocator.
-    static HELD_BYTES: Cell<isize> = const { Cell::new(0) };
-    pub static CALLS: Cell<usize> = const { Cell::new(0) };
-    /// The largest block that it has allocated or freed.
-    pub static LARGEST_BYTES: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-fn count(layout: Layout, sign: isize) {
-    HELD_BYTES.set(HELD_BYTES.get() + sign * allocation_bytes(layout.size()).cast_signed());
-    CALLS.set(CALLS.get() + 1);
-    LARGEST_BYTES.set(LARGEST_BYTES.get().max(layout.size()));
-}
-
-// SAFETY: the system's allocator does all the work, and counting allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count(layout, 1);
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        count(layout, -1);
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::counting_allocator::HELD_BYTES;
 
 /// Puts what `define` makes of each number, in a writer and in one more copy. The estimate must be within 15 % of what
 /// they take, and nearly all of that must be freed with the vhost.

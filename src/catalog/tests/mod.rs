@@ -1,7 +1,7 @@
 //! The writer's promise that a job takes effect whole or not at all, and the stored form of definitions.
 
 pub(super) mod large_jobs;
-pub(super) mod memory;
+mod memory;
 mod routing;
 
 use std::collections::BTreeMap;

@@ -10,15 +10,13 @@ use super::consumers::consumer_number;
 use super::frames::*;
 use super::transfer::{self, Receiver};
 use super::{Proxy, ProxyCommand, ProxyEffects, Slots, fuzzing};
-use crate::amqp::ReplyCode;
-use crate::amqp::TableBuilder;
+use crate::amqp::{ReplyCode, TableBuilder};
 use crate::cluster::frame::{self, BODY, BODY_MAX, FRAME_MAX, Frame};
 use crate::cluster::hello::samples::hello;
 use crate::cluster::{LinkKind, Links};
 use crate::ids::{ChannelId, ConnectionId, FenceKey, NodeNumber, QueueConsumerKey, QueueId, test_key};
 use crate::message::{Envelope, Expiration, IdCheck, Message, PublishOptions, Run};
 use crate::queue::*;
-use crate::queue::{StreamOptions, StreamPlace};
 use crate::seeded::rng::Rng;
 use crate::time::Time;
 

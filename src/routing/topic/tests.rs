@@ -10,7 +10,7 @@ use super::Topic;
 use super::prefix_cache::PrefixCache;
 use super::words::{PackedKey, PackedWord, Words, last_dot};
 use crate::routing::Gathered;
-use crate::routing::tests::seeded;
+use crate::seeded::seeds::fixed_cases;
 
 /// The definition of a match, by backtracking.
 fn naive(pattern: &[&str], key: &[&str]) -> bool {
@@ -53,7 +53,7 @@ fn key() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(seeded(64))]
+    #![proptest_config(fixed_cases(64))]
 
     #[test]
     fn agrees_with_backtracking_as_bindings_come_and_go(

@@ -95,9 +95,9 @@ fn delayed(name: &str) -> Definition {
 }
 
 fn sharding_policy(pattern: &str, count: i64) -> Definition {
-    let definition = TableBuilder::default().put("shards-per-node", Value::Int(count)).view().to_owned();
-    let (vhost, name, pattern) = ("/".into(), "shards".into(), Pattern::new(pattern).unwrap());
-    let policy = Policy { vhost, name, is_operator: false, pattern, apply_to: ApplyTo::All, priority: 0, definition };
+    let mut definition = TableBuilder::default();
+    let definition = definition.put("shards-per-node", Value::Int(count)).view();
+    let policy = samples::policy("shards", Pattern::new(pattern).unwrap(), definition);
     Definition::Policy(policy.into())
 }
 

@@ -16,10 +16,7 @@ fn classic(name: &str) -> Definition {
 }
 
 fn mirror_policy(pattern: &str, definition: &mut TableBuilder) -> Definition {
-    let (vhost, name, pattern) = ("/".into(), "ha".into(), Pattern::new(pattern).unwrap());
-    let definition = definition.view().to_owned();
-    let policy = Policy { vhost, name, is_operator: false, pattern, apply_to: ApplyTo::All, priority: 0, definition };
-    Definition::Policy(policy.into())
+    Definition::Policy(samples::policy("ha", Pattern::new(pattern).unwrap(), definition.view()).into())
 }
 
 fn mirror_all(pattern: &str) -> Definition {

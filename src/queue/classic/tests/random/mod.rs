@@ -92,7 +92,13 @@ impl Trial {
     }
 
     fn work_until(&mut self, is_done: fn(&Self) -> bool) {
-        assert!((0..10_000).any(|_| is_done(self) || (self.work(), false).1), "the queue never finishes");
+        for _ in 0..10_000 {
+            if is_done(self) {
+                return;
+            }
+            self.work();
+        }
+        panic!("the queue never finishes");
     }
 
     fn consumer(&mut self) -> Option<usize> {
