@@ -3,10 +3,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::content::{Content, body};
 use super::context::Context;
 use super::faults::{Fault, Nodes, Tick, since};
 use super::history::Delivery;
-use crate::amqp::frame::{ContentHeader, Frame, Kind};
+use crate::amqp::frame::{Frame, Kind};
 use crate::amqp::method::*;
 use crate::amqp::{Properties, ReplyCode, Value, text};
 use crate::queue::Disposition;
@@ -56,13 +57,6 @@ enum Arrival {
     Delivery { tag: u64, consumer: Option<usize>, source: Source, asked_at: Tick, is_redelivered: bool },
 }
 
-#[derive(Debug)]
-struct Incoming {
-    arrival: Arrival,
-    header: Vec<u8>,
-    body: Vec<u8>,
-}
-
 #[derive(Debug, Default)]
 pub struct Channel {
     pub number: u16,
@@ -87,14 +81,7 @@ pub struct Channel {
     pub is_closing: bool,
     is_failed: bool,
     last_tag: u64,
-    incoming: Option<Incoming>,
-}
-
-/// A message's body: its number, and then bytes that follow from that.
-pub fn body(id: usize, size: usize) -> Vec<u8> {
-    let mut body = format!("{id:08}").into_bytes();
-    body.extend((8..size).map(|position| (id + position) as u8));
-    body
+    incoming: Option<(Arrival, Content)>,
 }
 
 impl Channel {
@@ -118,8 +105,8 @@ impl Channel {
         if !self.is_failed {
             assert!(self.awaited.is_empty(), "a close was answered before {:?}", self.awaited);
             let closed_at = Some(context.history.tick());
-            let channel_id = &mut context.history.channels[self.channel_id];
-            (channel_id.alive_at, channel_id.closed_at) = (at, closed_at);
+            let record = &mut context.history.channels[self.channel_id];
+            (record.alive_at, record.closed_at) = (at, closed_at);
         }
     }
 
@@ -233,25 +220,22 @@ impl Channel {
             self.last_tag += 1;
             assert_eq!(tag, self.last_tag, "delivery tags count up");
         }
-        self.incoming = Some(Incoming { arrival, header: Vec::new(), body: Vec::new() });
+        self.incoming = Some((arrival, Content::default()));
     }
 
     fn on_content(&mut self, frame: Frame<'_>, context: &mut Context) {
-        let Incoming { header, body: bytes, .. } = self.incoming.as_mut().expect("content came without a method");
-        assert_eq!(header.is_empty(), frame.kind == Kind::Header);
-        if header.is_empty() { header } else { bytes }.extend_from_slice(frame.payload);
-        let is_whole = |it: &mut Incoming| ContentHeader::parse(&it.header).unwrap().body_size <= it.body.len() as u64;
-        let Some(Incoming { arrival, header, body: bytes }) = self.incoming.take_if(is_whole) else { return };
+        assert!(self.incoming.is_some(), "content came without a method");
+        let Some((arrival, content)) = self.incoming.take_if(|(_, content)| content.add(frame)) else { return };
 
-        let properties = Properties::parse(ContentHeader::parse(&header).unwrap().properties).unwrap();
-        let id: usize = text(&bytes[..8]).parse().unwrap();
+        let (id, properties) = (content.id(), content.properties());
         let publish = &context.history.publishes[id];
-        assert!(bytes == body(id, publish.size), "message {id} was garbled");
+        assert!(content.body == body(id, publish.size), "message {id} was garbled");
         assert!(!publish.is_uncommitted, "message {id} left a transaction that was not committed");
         let Arrival::Delivery { tag, consumer, source, asked_at, is_redelivered } = arrival else {
             let may_return = publish.must_return != Some(false) || context.history.may_be_unroutable(publish);
             assert!(may_return, "message {id} was returned");
-            context.history.publishes[id].must_return = None;
+            assert!(!publish.was_returned, "message {id} was returned twice");
+            context.history.publishes[id].was_returned = true;
             return;
         };
         properties.reply_to.inspect(|address| context.reply_address = address.to_vec());
@@ -308,7 +292,10 @@ impl Channel {
 fn accept(id: usize, context: &mut Context) {
     let at = context.history.tick();
     let publish = &mut context.history.publishes[id];
-    assert_ne!(publish.must_return, Some(true), "message {id} was confirmed before it was returned");
+    assert!(
+        publish.was_returned || publish.must_return != Some(true),
+        "message {id} was confirmed before it was returned"
+    );
     publish.confirmed_at = Some(at);
 }
 

@@ -33,7 +33,7 @@ pub struct Client {
     pub is_stalled: bool,
     /// When it last read a frame other than a heartbeat.
     pub answered_at: Time,
-    /// When it connected.
+    /// When it connected, which tells it from all others.
     name: Tick,
     pipe: SharedPipe,
     input: Vec<u8>,
@@ -180,9 +180,9 @@ impl Client {
             return;
         }
         self.answered_at = context.now;
+        // A client that has sent its close answers nothing more on its channels.
+        let out = if self.state == State::Open { &mut self.unsent } else { &mut Vec::new() };
         if frame.channel == stream_channel::NUMBER {
-            let mut unwanted = Vec::new();
-            let out = if self.state == State::Open { &mut self.unsent } else { &mut unwanted };
             let channel = self.streams.as_mut().expect("a frame came on a channel that is not open");
             if !channel.on_frame(frame, out, context) {
                 self.streams = None;
@@ -191,8 +191,6 @@ impl Client {
         }
         if frame.channel != 0 {
             let channel = self.channels.get_mut(&frame.channel).expect("a frame came on a channel that is not open");
-            let mut unwanted = Vec::new();
-            let out = if self.state == State::Open { &mut self.unsent } else { &mut unwanted };
             if !channel.on_frame(frame, out, context) {
                 self.channels.remove(&frame.channel);
             }

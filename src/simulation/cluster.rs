@@ -152,6 +152,7 @@ impl World {
             self.inject_in_cluster(event);
             let time = self.context.rng.millis(..600);
             self.run_for(time, Clients::Talk);
+            // The first three steps are those of clients, which come only when the cluster has formed.
             (0..self.context.rng.in_range(..100)).for_each(|_| self.take_step(&weights[3..]));
         }
     }

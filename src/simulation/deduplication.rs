@@ -3,7 +3,6 @@
 //! unless it is a stream. That is read once, at the end.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::channel::{Channel, Source};
@@ -13,11 +12,10 @@ use super::group_threads::GroupThread;
 use super::history::{Delivery, Publish};
 use super::operator::Purpose;
 use super::scenario::{Event, Step};
-use super::topology::SINK;
+use super::topology::{self, SINK};
 use super::world::{Clients, World};
 use crate::amqp::method::{BasicConsume, BasicPublish, BasicQos, BasicQosOk};
 use crate::amqp::{Properties, TableBuilder, Value};
-use crate::catalog::{ApplyTo, Definition, DefinitionCommand, Pattern, Policy};
 use crate::seeded::seeds;
 use crate::shard::inspect;
 use crate::store::Call;
@@ -63,10 +61,8 @@ impl Run {
         } else if kind == Kind::Stream {
             arguments.put("x-queue-type", "stream");
         }
-        let topology = &mut world.context.topology;
-        topology.queues.truncate(1);
-        (topology.fanout, topology.delayed) = (vec![SINK], vec![SINK]);
-        let sink = &mut topology.queues[SINK];
+        world.context.topology.keep_only_sink();
+        let sink = &mut world.context.topology.queues[SINK];
         (sink.arguments, sink.is_quorum) = (arguments.view().to_owned(), kind == Kind::Quorum);
         sink.place.may_be_replicated = world.is_cluster && kind != Kind::Classic;
         if world.is_cluster {
@@ -100,11 +96,11 @@ impl Run {
         self.ids.resize(self.ids.len().max(id + 1), Vec::new());
         self.ids[id].push((index, context.now));
         // The large ones fill log files, so that ids outlast those.
-        let (size, copies) = (context.rng.pick(&[8, 8, 300, 900]), [(SINK, Vec::new())].into());
+        let size = context.rng.pick(&[8, 8, 300, 900]);
         client.channels.get_mut(&1).unwrap().publish_exactly(
             BasicPublish { routing_key: b"sink", mandatory: context.rng.one_in(4), ..Default::default() },
             Properties { message_id: Some(message_id.as_bytes()), ..Properties::default() },
-            Publish { size, is_persistent: true, copies, must_return: Some(false), ..Publish::default() },
+            Publish { size, is_persistent: true, ..Publish::to(SINK) },
             &mut client.unsent,
             context,
         );
@@ -161,17 +157,7 @@ impl Run {
             5 => world.isolate(node),
             6 => world.change_group(node),
             7 | 8 if self.kind == Kind::Converted => {
-                let policy = Policy {
-                    vhost: "/".into(),
-                    name: "mirrors".into(),
-                    is_operator: false,
-                    pattern: Pattern::new("").unwrap(),
-                    apply_to: ApplyTo::Queues,
-                    priority: 0,
-                    definition: TableBuilder::default().put("ha-mode", "all").view().to_owned(),
-                };
-                let change = DefinitionCommand::Put(Definition::Policy(Arc::new(policy)));
-                world.define(node, vec![change], Purpose::MayFail);
+                world.define(node, vec![topology::mirror_all()], Purpose::MayFail);
             }
             _ => world.recover(),
         }

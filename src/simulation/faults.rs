@@ -9,6 +9,7 @@ use std::ops::{BitOr, RangeInclusive};
 pub type Tick = u64;
 pub type Period = RangeInclusive<Tick>;
 
+/// With [`Tick::MAX`] it meets only the faults that have not ended.
 pub fn since(tick: Tick) -> Period {
     tick..=Tick::MAX
 }

@@ -12,7 +12,7 @@ use super::network::Wire;
 use super::node::Node;
 use super::operator::Purpose;
 use super::scenario::Step;
-use super::script::Roles;
+use super::script::{Roles, run};
 use super::topology::SINK;
 use super::world::World;
 use crate::amqp::method::{
@@ -22,12 +22,7 @@ use crate::amqp::{Properties, TableBuilder};
 use crate::catalog::{Definition, DefinitionCommand, User};
 use crate::cluster::{LinkKind, PeerState, Standing};
 use crate::context::Alarms;
-use crate::seeded::seeds;
 use crate::shard::{ExternalCommand, inspect};
-
-fn run(history: fn(u64)) {
-    seeds::run_all(0..1, history, drop);
-}
 
 fn state_of(world: &World, witness: usize, node: usize) -> PeerState {
     world.view(witness).peer_named(&world.nodes[node].name).expect("it is a peer").state
@@ -469,7 +464,7 @@ fn a_channel_with_several_consumers_gets_a_remote_queues_messages_in_order() {
         world.answer(consumer).unwrap();
         for _ in 0..60 {
             let method = BasicPublish { routing_key: b"sink", ..Default::default() };
-            let publish = Publish { size: 8, copies: [(SINK, Vec::new())].into(), ..Publish::default() };
+            let publish = Publish { size: 8, ..Publish::to(SINK) };
             world.send(publisher, |channel, out, context| {
                 channel.publish_exactly(method, Properties::default(), publish, out, context);
             });

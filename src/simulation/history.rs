@@ -41,10 +41,19 @@ pub struct Publish {
     /// It is in a transaction whose commit has not been sent.
     pub is_uncommitted: bool,
     pub confirmed_at: Option<Tick>,
-    /// Whether it must come back to its publisher, if that is known.
+    /// Whether it must come back to its publisher. That is unknown if it may reach an untracked queue, which may also
+    /// be full and refuse it.
     pub must_return: Option<bool>,
+    pub was_returned: bool,
     /// For each tracked queue that it is routed to, the deliveries of that copy, there or as a dead letter.
     pub copies: BTreeMap<usize, Vec<usize>>,
+}
+
+impl Publish {
+    /// One that is routed to this tracked queue alone.
+    pub fn to(queue: usize) -> Self {
+        Self { copies: [(queue, Vec::new())].into(), must_return: Some(false), ..Self::default() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -130,12 +139,13 @@ impl History {
         for (id, publish) in self.publishes.iter().enumerate() {
             for (&queue, deliveries) in &publish.copies {
                 if publish.confirmed_at.is_some() && self.must_survive(publish, queue, topology) {
-                    let is_gone_rightly =
+                    let is_accounted_for =
                         deliveries.iter().any(|delivery| self.accounts_for_it(&self.deliveries[*delivery], topology));
-                    assert!(is_gone_rightly, "message {id} was confirmed into queue {queue}, and lost: {publish:?}");
+                    assert!(is_accounted_for, "message {id} was confirmed into queue {queue}, and lost: {publish:?}");
                 }
                 for (position, later) in deliveries.iter().map(|delivery| &self.deliveries[*delivery]).enumerate() {
-                    let may_be_stored = publish.is_persistent || topology.queues.iter().any(|it| it.is_quorum);
+                    let may_be_stored =
+                        publish.is_persistent || topology.chain(queue).any(|it| topology.queues[it].is_quorum);
                     assert!(
                         may_be_stored || !self.has_outlived_restart(later, topology.path(queue, publish.due.is_some())),
                         "transient message {id} outlived a restart"

@@ -1,14 +1,13 @@
-//! What an operator does to a cluster as a whole: forms it, changes its members, and mends it after faults.
+//! What an operator does to a cluster as a whole: forms it, and mends it after faults.
 
 use std::time::Duration;
 
 use super::faults::{Fault, Nodes, Tick, since};
-use super::network::{HOSTS_MAX, address_of};
 use super::node::Node;
 use super::operator::Purpose;
 use super::topology;
 use super::world::{Clients, World};
-use crate::catalog::{DefinitionCommand, NewNode, Outcome};
+use crate::catalog::Outcome;
 use crate::cluster::{PeerState, Standing};
 use crate::shard::inspect;
 
@@ -69,7 +68,7 @@ impl World {
         self.wait("a proxy finds no leader", |world| !world.shards().any(inspect::is_searching_for_leader));
         let node = self.pick_open_node().expect("a node is ready");
         self.note_homes(node);
-        self.recovered_at = self.context.now;
+        self.steady_at = self.context.now;
         self.nodes.iter_mut().for_each(|node| node.has_lost_lease = false);
         self.context.history.end_faults(|fault| !matches!(fault, Fault::Disk(_)));
     }
@@ -166,7 +165,7 @@ impl World {
         self.wait_for_operator();
     }
 
-    pub fn finish_removal(&mut self, node: usize, asked: usize) {
+    fn finish_removal(&mut self, node: usize, asked: usize) {
         // It is refused while the voters that remain are not all known to be up.
         for _ in 0..20 {
             // The node itself is asked while no other is ready, and it exits when the removal is over.
@@ -185,72 +184,5 @@ impl World {
         let is_member = |node: &Node| node.status().is_some_and(|it| it.view().identity.standing == Standing::Member);
         self.wait("a node that was removed goes on running", |world| !is_member(&world.nodes[node]));
         self.stop_nodes(Nodes::only(node));
-    }
-
-    pub fn add(&mut self, node: usize, asked: usize) {
-        let (name, address) = (self.nodes[node].name.clone(), address_of(node).to_string().into());
-        self.context.history.begin_fault(Fault::Unsteady);
-        self.define(asked, vec![DefinitionCommand::AddNode(Box::new(NewNode { name, address }))], Purpose::MayFail);
-    }
-
-    pub fn remove(&mut self, node: usize, asked: usize, force: bool) {
-        let (history, queues) = (&mut self.context.history, &self.context.topology.queues);
-        history.begin_fault(Fault::DataLoss(node));
-        for queue in (0..queues.len()).filter(|queue| queues[*queue].place.only_copies(Tick::MAX).contains(node)) {
-            history.begin_fault(Fault::Missing(queue));
-        }
-        self.note_departure(node);
-        self.nodes[node].may_be_removed = true;
-        let name = self.nodes[node].name.clone();
-        self.define(asked, vec![DefinitionCommand::RemoveNode { name, force }], Purpose::MayFail);
-    }
-
-    /// Ends a node's process if it has one, and gives it an empty disk.
-    pub fn wipe(&mut self, node: usize) {
-        if self.nodes[node].status().is_some() {
-            self.cut_power(node);
-        }
-        self.context.history.record_fault(Fault::DataLoss(node));
-        let disk = self.blank_disk();
-        self.nodes[node].replace_disk(disk);
-    }
-
-    /// Makes one change between two recoveries at most, since two lost members could be a lost majority.
-    pub fn change_members(&mut self) {
-        let (node, members) = (self.pick_victim(), self.nodes_that(|node| !node.is_removed).len());
-        let Some(asked) = self.pick_open_node() else { return };
-        if self.nodes[node].is_removed || self.nodes.iter().any(|node| node.is_changing) {
-            return;
-        }
-        let may_remove = self.context.topology.may_shrink || members > 3;
-        let change =
-            self.context.rng.pick(&["wipe", "flip", "flip", "copy", "add", "drain", "remove", "remove by force"]);
-        self.context.trace(format_args!("{change}: node {node}, asking node {asked}"));
-        self.nodes[node].is_changing = true;
-        match change {
-            "wipe" if members > 2 && self.may_lose_data(node) => self.wipe(node),
-            "flip" if members > 2 && !self.context.topology.may_shrink && self.may_lose_data(node) => {
-                self.flip_bit(node)
-            }
-            "copy" if members > 2 && !self.has_other_damage(node) => {
-                if self.nodes[node].status().is_some() {
-                    self.kill(node);
-                }
-                let disk = self.nodes[node].disk.copy(false);
-                self.nodes[node].replace_disk(disk);
-            }
-            "add" if self.nodes.len() < HOSTS_MAX => {
-                let node = self.add_machine();
-                self.add(node, asked);
-                self.start_node(node);
-            }
-            "drain" => {
-                self.context.history.begin_fault(Fault::Unsteady);
-                let drain = DefinitionCommand::DrainNode(self.nodes[node].name.clone());
-                self.define(asked, vec![drain], Purpose::MayFail);
-            }
-            "remove" | "remove by force" if node != asked && may_remove => self.remove(node, asked, change != "remove"),
-            _ => self.nodes[node].is_changing = false,
-        }
     }
 }

@@ -23,7 +23,7 @@ use crate::shard::{ExternalCommand, Shard, inspect};
 use crate::time::Time;
 
 fn publish(channel: &mut Channel, out: &mut Vec<u8>, context: &mut Context) {
-    let publish = Publish { copies: [(SINK, Vec::new())].into(), ..Publish::default() };
+    let publish = Publish::to(SINK);
     let method = BasicPublish { routing_key: b"sink", ..Default::default() };
     channel.publish(method, Properties::default(), publish, out, context);
 }

@@ -1,40 +1,29 @@
 //! Fixed scenarios for replicated queues, as `histories.rs` has for the rest of a cluster.
 
-use std::sync::Arc;
-
 use super::channel::Source;
 use super::faults::{Fault, Nodes};
 use super::group_threads::GroupThread;
 use super::operator::Purpose;
-use super::topology::SINK;
+use super::script::run;
+use super::topology::{self, SINK};
 use super::world::World;
-use crate::amqp::TableBuilder;
 use crate::amqp::method::{TxCommit, TxCommitOk, TxSelect, TxSelectOk};
-use crate::catalog::{ApplyTo, Definition, DefinitionCommand, Pattern, Policy};
 use crate::cluster::LinkKind;
-use crate::seeded::seeds;
-
-fn run(history: fn(u64)) {
-    seeds::run_all(0..1, history, drop);
-}
 
 fn mirror_all(world: &mut World, node: usize) {
-    let policy = Policy {
-        vhost: "/".into(),
-        name: "mirrors".into(),
-        is_operator: false,
-        pattern: Pattern::new("").unwrap(),
-        apply_to: ApplyTo::Queues,
-        priority: 0,
-        definition: TableBuilder::default().put("ha-mode", "all").view().to_owned(),
-    };
-    world.define(node, vec![DefinitionCommand::Put(Definition::Policy(Arc::new(policy)))], Purpose::MustSucceed);
+    world.define(node, vec![topology::mirror_all()], Purpose::MustSucceed);
+}
+
+/// Three blank nodes, whose sink will be mirrored sooner or later.
+fn blank_nodes(seed: u64) -> World {
+    let mut world = World::plain_cluster(seed, 3);
+    world.context.topology.queues[SINK].place.may_be_replicated = true;
+    world
 }
 
 /// Three nodes, each with a member of the sink. The first leads it.
 fn mirrored_sink(seed: u64) -> World {
-    let mut world = World::plain_cluster(seed, 3);
-    world.context.topology.queues[SINK].place.may_be_replicated = true;
+    let mut world = blank_nodes(seed);
     world.form_with(mirror_all);
     world
 }
@@ -42,7 +31,7 @@ fn mirrored_sink(seed: u64) -> World {
 /// Publishes to the sink, and waits for the confirm.
 fn confirm(world: &mut World, node: usize) {
     let session = world.open(node);
-    let id = world.send_tracked(session, SINK);
+    let id = world.send_tracked(session, SINK, 8);
     assert_eq!(world.answer(session), Ok(()));
     assert!(world.context.history.publishes[id].confirmed_at.is_some());
 }
@@ -55,7 +44,7 @@ fn a_leader_that_is_cut_off_confirms_nothing() {
         confirm(&mut world, 0);
         let session = world.open(0);
         world.isolate(0);
-        let id = world.send_tracked(session, SINK);
+        let id = world.send_tracked(session, SINK, 8);
         world.pass(100);
         assert_eq!(world.context.history.publishes[id].confirmed_at, None);
         world.cut_power(0);
@@ -77,22 +66,17 @@ fn votes_and_confirmed_messages_outlast_a_power_cut_on_all_nodes() {
 /// The sink has just got its policy, and its home's group store takes nothing yet. A client of the home and one of another
 /// node have each published to it.
 fn sink_being_copied(seed: u64) -> (World, [usize; 2]) {
-    let mut world = World::plain_cluster(seed, 3);
-    world.context.topology.queues[SINK].place.may_be_replicated = true;
+    let mut world = blank_nodes(seed);
     world.form();
-    let (session, name) = (world.open(0), world.context.topology.queues[SINK].name.clone());
-    for _ in 0..80 {
-        let id = world.send_publish(session, &name, 600);
-        let publish = &mut world.context.history.publishes[id];
-        (publish.copies, publish.must_return) = ([(SINK, Vec::new())].into(), Some(false));
-    }
+    let session = world.open(0);
+    (0..80).for_each(|_| _ = world.send_tracked(session, SINK, 600));
     assert_eq!(world.answer(session), Ok(()));
     let sessions = [session, world.open(1)];
     world.context.history.begin_fault(Fault::Unsteady);
     world.nodes[0].is_state_thread_stalled = true;
     mirror_all(&mut world, 0);
     world.pass(500);
-    let ids = sessions.map(|session| world.send_tracked(session, SINK));
+    let ids = sessions.map(|session| world.send_tracked(session, SINK, 8));
     (world, ids)
 }
 
@@ -148,7 +132,7 @@ fn sessions_that_answer_nothing_do_not_prolong_a_publishers_wait() {
         confirm(&mut world, 1);
         let session = world.open(1);
         (1..3).for_each(|node| world.stall_disk(node));
-        let id = world.send_tracked(session, SINK);
+        let id = world.send_tracked(session, SINK, 8);
         for _ in 0..5 {
             world.pass(8000);
             world.on_links(LinkKind::Data, [1, 0], |wire| wire.reset(0));
@@ -182,8 +166,7 @@ fn a_stop_does_not_wait_for_a_leader_anew_for_each_window_of_a_commit() {
 #[test]
 fn a_delivery_is_marked_after_a_clean_stop_during_a_first_copy() {
     run(|seed| {
-        let mut world = World::plain_cluster(seed, 3);
-        world.context.topology.queues[SINK].place.may_be_replicated = true;
+        let mut world = blank_nodes(seed);
         world.form();
         confirm(&mut world, 0);
         let (session, source) = (world.open(0), Source { tracked: Some(SINK), no_ack: false });

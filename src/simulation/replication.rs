@@ -173,7 +173,7 @@ impl World {
         };
         let queues = (0..topology.queues.len()).filter(|queue| topology.queues[*queue].place.group.is_some());
         let queues: Vec<_> = queues.filter(|queue| topology.chain(*queue).all(has_majority)).collect();
-        queues.into_iter().for_each(|queue| _ = self.send_tracked(session, queue));
+        queues.into_iter().for_each(|queue| _ = self.send_tracked(session, queue, 8));
         let is_answered = |world: &Self| world.channel(session).is_none_or(|channel| !channel.is_waiting());
         assert!(self.run_until(FAILOVER_TIME_MAX, Clients::Acknowledge, is_answered), "a majority makes no progress");
     }

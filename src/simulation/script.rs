@@ -1,4 +1,4 @@
-//! The steps that the scenarios in `histories.rs` are written in. All the checks of a random run stay in force.
+//! The steps that the fixed scenarios are written in. All the checks of a random run stay in force.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,13 @@ use crate::amqp::Properties;
 use crate::amqp::method::{BasicConsume, BasicPublish, QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk};
 use crate::catalog;
 use crate::cluster::{LinkKind, View};
+use crate::seeded::seeds;
 use crate::shard::inspect;
+
+/// Runs a scenario with one seed, or with those that the environment asks for.
+pub fn run(scenario: fn(u64)) {
+    seeds::run_all(0..1, scenario, drop);
+}
 
 /// A client with one channel, by that channel's index in the history.
 #[derive(Clone, Copy)]
@@ -34,10 +40,8 @@ impl World {
     /// Blank nodes, whose only tracked queue will be the sink on the first.
     pub fn plain_cluster(seed: u64, size: usize) -> Self {
         let mut world = Self::cluster(seed, size);
-        let topology = &mut world.context.topology;
-        topology.queues.truncate(1);
-        (topology.fanout, topology.delayed, topology.queues[SINK].place.homes) =
-            (vec![SINK], vec![SINK], Nodes::only(0));
+        world.context.topology.keep_only_sink();
+        world.context.topology.queues[SINK].place.homes = Nodes::only(0);
         world
     }
 
@@ -62,7 +66,9 @@ impl World {
         self.view(witness).nodes.iter().find(|row| row.name == *name).expect("the node has a row").clone()
     }
 
+    /// Whether every reactor of a running node has the queue.
     pub fn has_queue(&self, node: usize, name: &str) -> bool {
+        assert!(!self.nodes[node].reactors.is_empty(), "node {node} has no catalog to look in");
         self.nodes[node].shards().all(|shard| inspect::catalog(shard).queue_named(b"/", name.as_bytes()).is_some())
     }
 
@@ -150,9 +156,9 @@ impl World {
     }
 
     /// Sends a persistent message to a tracked queue, so that the final check accounts for it.
-    pub fn send_tracked(&mut self, session: Session, queue: usize) -> usize {
+    pub fn send_tracked(&mut self, session: Session, queue: usize, size: usize) -> usize {
         let name = self.context.topology.queues[queue].name.clone();
-        let id = self.send_publish(session, &name, 8);
+        let id = self.send_publish(session, &name, size);
         let publish = &mut self.context.history.publishes[id];
         (publish.copies, publish.must_return) = ([(queue, Vec::new())].into(), Some(false));
         id

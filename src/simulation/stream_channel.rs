@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::channel::body;
+use super::content::{Content, body};
 use super::context::Context;
 use super::faults::Tick;
 use super::stream_record::{Answer, COLOURS, Consumer, Delivery, Filter, Moment, NAMES, Publish, Start};
@@ -26,8 +26,7 @@ enum Request {
 struct Incoming {
     consumer: usize,
     tag: u64,
-    header: Vec<u8>,
-    body: Vec<u8>,
+    content: Content,
 }
 
 #[derive(Debug)]
@@ -242,7 +241,7 @@ impl StreamChannel {
             Method::BasicNack(it) => self.on_confirm(it.delivery_tag, it.multiple, false, context),
             Method::BasicDeliver(it) => {
                 let (consumer, tag) = (text(it.consumer_tag).parse().unwrap(), it.delivery_tag);
-                self.incoming = Some(Incoming { consumer, tag, header: Vec::new(), body: Vec::new() });
+                self.incoming = Some(Incoming { consumer, tag, content: Content::default() });
             }
             Method::BasicCancel(it) => {
                 let index = text(it.consumer_tag).parse::<usize>().unwrap();
@@ -294,17 +293,15 @@ impl StreamChannel {
     }
 
     fn on_content(&mut self, frame: Frame<'_>, context: &mut Context) {
-        let Incoming { header, body: bytes, .. } = self.incoming.as_mut().expect("content came without a method");
-        if header.is_empty() { header } else { bytes }.extend_from_slice(frame.payload);
-        let is_whole = |it: &mut Incoming| ContentHeader::parse(&it.header).unwrap().body_size <= it.body.len() as u64;
-        let Some(Incoming { consumer: index, tag, header, body: bytes }) = self.incoming.take_if(is_whole) else {
+        assert!(self.incoming.is_some(), "content came without a method");
+        let Some(Incoming { consumer: index, tag, content }) = self.incoming.take_if(|it| it.content.add(frame)) else {
             return;
         };
-        let headers = Properties::parse(ContentHeader::parse(&header).unwrap().properties).unwrap().headers.unwrap();
+        let headers = content.properties().headers.unwrap();
         let offset = headers.get("x-stream-offset").and_then(Value::as_int).expect("it has an offset") as u64;
-        let (id, streams): (usize, _) = (text(&bytes[..8]).parse().unwrap(), &mut context.streams);
+        let (id, streams) = (content.id(), &mut context.streams);
         let (publish, consumer) = (&mut streams.publishes[id], &mut streams.consumers[index]);
-        assert!(bytes == body(id, publish.size), "{publish:?} was garbled");
+        assert!(content.body == body(id, publish.size), "{publish:?} was garbled");
         assert_eq!(headers.get("x-stream-filter-value"), publish.colour.map(Value::from));
         assert_eq!(publish.stream, consumer.stream, "{publish:?} was misrouted");
         assert!(consumer.accepted.is_some() && !consumer.is_cancelled, "a message came for {consumer:?}");

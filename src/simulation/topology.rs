@@ -7,7 +7,9 @@ use std::sync::{Arc, LazyLock};
 
 use super::faults::{Nodes, Tick};
 use crate::amqp::{OwnedTable, Table, TableBuilder, Value};
-use crate::catalog::{ApplyTo, Binding, Definition, DefinitionCommand, Exchange, Flags, Pattern, Policy, Queue, Vhost};
+use crate::catalog::{
+    ApplyTo, Binding, Definition, DefinitionCommand, Exchange, Flags, Pattern, Policy, Queue, Vhost, samples,
+};
 use crate::ids::QueueId;
 use crate::seeded::rng::Rng;
 
@@ -110,6 +112,17 @@ pub fn queue_arguments(is_quorum: bool, rng: &mut Rng) -> TableBuilder {
     arguments
 }
 
+fn queue_policy(name: &str, is_operator: bool, pattern: Pattern, definition: &TableBuilder) -> Definition {
+    let policy = samples::policy(name, pattern, definition.view());
+    Definition::Policy(Arc::new(Policy { is_operator, apply_to: ApplyTo::Queues, ..policy }))
+}
+
+/// Puts a policy that mirrors each durable classic queue on all nodes.
+pub fn mirror_all() -> DefinitionCommand {
+    let pattern = Pattern::new("").unwrap();
+    DefinitionCommand::Put(queue_policy("mirrors", false, pattern, TableBuilder::default().put("ha-mode", "all")))
+}
+
 /// Puts or deletes a policy for the untracked queues, or for the tracked ones that dead-letter.
 pub fn policy_change(rng: &mut Rng) -> DefinitionCommand {
     static PATTERNS: LazyLock<[Pattern; 2]> = LazyLock::new(|| ["^k", "^w"].map(|it| Pattern::new(it).unwrap()));
@@ -118,15 +131,7 @@ pub fn policy_change(rng: &mut Rng) -> DefinitionCommand {
     let (key, value) =
         rng.pick(&[("queue-mode", "default"), ("queue-mode", "lazy"), ("federation-upstream-set", "all")]);
     add_random_limits(definition.put(key, value), "", rng);
-    let policy = Definition::Policy(Arc::new(Policy {
-        vhost: "/".into(),
-        name: pattern.source().into(),
-        is_operator: false,
-        pattern,
-        apply_to: ApplyTo::Queues,
-        priority: 0,
-        definition: definition.view().to_owned(),
-    }));
+    let policy = queue_policy(pattern.source(), false, pattern.clone(), &definition);
     if rng.one_in(3) { DefinitionCommand::Delete(policy) } else { DefinitionCommand::Put(policy) }
 }
 
@@ -149,15 +154,7 @@ pub fn mirror_change(topology: &mut Topology, nodes: &[Arc<str>], rng: &mut Rng)
     for queue in topology.queues.iter_mut().filter(|it| it.is_durable && !it.is_quorum && !is_deleted) {
         queue.place.may_be_replicated |= pattern.matches(queue.name.as_bytes());
     }
-    let policy = Definition::Policy(Arc::new(Policy {
-        vhost: "/".into(),
-        name: "mirrors".into(),
-        is_operator: true,
-        pattern,
-        apply_to: ApplyTo::Queues,
-        priority: 0,
-        definition: definition.view().to_owned(),
-    }));
+    let policy = queue_policy("mirrors", true, pattern, &definition);
     if is_deleted { DefinitionCommand::Delete(policy) } else { DefinitionCommand::Put(policy) }
 }
 
@@ -207,6 +204,11 @@ impl Topology {
             Self { queues, fanout, delayed, delayed_place, delay_max, may_shrink, has_long_batches, declaration_seed };
         topology.widen_fanout(width, rng);
         topology
+    }
+
+    pub fn keep_only_sink(&mut self) {
+        self.queues.truncate(1);
+        (self.fanout, self.delayed) = (vec![SINK], vec![SINK]);
     }
 
     /// Binds `count` more queues to [`FANOUT`]. They have no limits, and their dead letters go to the sink.
@@ -286,7 +288,7 @@ pub fn delayed_exchange() -> DefinitionCommand {
 
 /// The user, the vhost and the exchanges, which come before any queue.
 pub fn first_definitions() -> Vec<DefinitionCommand> {
-    let mut commands = crate::catalog::samples::guest();
+    let mut commands = samples::guest();
     commands.extend([exchange(FANOUT, "fanout", Table::default()), delayed_exchange()]);
     commands
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::action::Action;
-use super::channel::{Channel, Consumer, Request, Source, body};
+use super::channel::{Channel, Consumer, Request, Source};
+use super::content::body;
 use super::context::Context;
 use super::history::{ChannelRecord, Publish};
 use super::ledger;
@@ -187,7 +188,7 @@ impl Channel {
                     self.consume(REPLY_TO, Source { tracked: None, no_ack: true }, out, context);
                 }
                 let method = BasicPublish { routing_key: b"sink", ..Default::default() };
-                let publish = Publish { copies: [(SINK, Vec::new())].into(), ..Publish::default() };
+                let publish = Publish::to(SINK);
                 self.publish(
                     method,
                     Properties { reply_to: Some(REPLY_TO), ..Default::default() },

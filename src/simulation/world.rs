@@ -41,8 +41,8 @@ pub struct World {
     pub operator: Operator,
     pub agreement: Agreement,
     pub group_rules: GroupRules,
-    /// When the cluster was last whole.
-    pub recovered_at: Time,
+    /// When the cluster was last seen without a fault.
+    pub steady_at: Time,
     /// The nodes are started with `--peers`, even if there is only one.
     pub is_cluster: bool,
     /// One turn in this many is stressed, as `io.rs` describes.
@@ -92,7 +92,7 @@ impl World {
             operator,
             agreement,
             group_rules,
-            recovered_at: now,
+            steady_at: now,
             is_cluster: false,
             stress,
         }
@@ -383,13 +383,16 @@ impl World {
                 return false;
             }
             self.context.now = self.context.now.max(next);
-            if self.is_cluster
-                && self.context.now - self.recovered_at > OUTAGE_TIME
-                && self.context.history.faults.was_unsteady(&since(Tick::MAX))
-            {
-                self.context.history.begin_fault(Fault::Outage);
-            }
+            self.watch_for_outage();
         }
         panic!("the brokers never come to rest");
+    }
+
+    fn watch_for_outage(&mut self) {
+        if !self.is_cluster || !self.context.history.faults.was_unsteady(&since(Tick::MAX)) {
+            self.steady_at = self.context.now;
+        } else if self.context.now - self.steady_at > OUTAGE_TIME {
+            self.context.history.begin_fault(Fault::Outage);
+        }
     }
 }
