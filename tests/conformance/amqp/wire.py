@@ -181,6 +181,7 @@ class Channel:
         self.inbox = []  # methods that nothing has asked for yet
         self.log = []  # the name of every method received, in order
         self.confirms = {}  # publish number -> True for ack, False for nack
+        self.confirmed_through = 0  # every publish up to this one is in confirms
         self.published = None  # how many publishes since confirm.select
         self.answers_close, self.error, self.partial = True, None, None
 
@@ -193,7 +194,7 @@ class Channel:
             name, fields = read_method(payload)
             event = Method(name=name, **fields)
             if name in WITH_CONTENT:
-                event.size, event.body, self.partial = None, b"", event
+                event.size, event.body, self.partial = None, bytearray(), event
                 return
         elif event.size is None:
             assert kind == HEADER, f"frame type {kind} where a content header was due"
@@ -202,8 +203,10 @@ class Channel:
             assert kind == BODY, f"frame type {kind} where a body was due"
             event.body += payload
             assert len(event.body) <= event.size, "body longer than announced"
-        if self.partial is None or len(event.body) == event.size:
-            self.partial = None
+        if self.partial is None:
+            self.dispatch(event)
+        elif len(event.body) == event.size:
+            event.body, self.partial = bytes(event.body), None
             self.dispatch(event)
 
     def dispatch(self, event):
@@ -219,8 +222,10 @@ class Channel:
             tag = event.delivery_tag
             assert 1 <= tag <= (self.published or 0), f"confirm for unknown publish {tag}"
             assert event.multiple or tag not in self.confirms, f"publish {tag} confirmed twice"
-            for number in range(1 if event.multiple else tag, tag + 1):
+            for number in range(self.confirmed_through + 1 if event.multiple else tag, tag + 1):
                 self.confirms.setdefault(number, event.name == "basic.ack")
+            while self.confirmed_through + 1 in self.confirms:
+                self.confirmed_through += 1
         else:
             self.inbox.append(event)
 
