@@ -11,6 +11,8 @@ import requests
 from harness import Broker
 
 MB = 1 << 20
+# The limit counts the broker's code, which is about 48 MB in a debug build. So a backlog of 100 MB is far more than fits.
+TIGHT_LIMIT = "memory_limit = '120MB'"
 
 
 class BrokerProcess(Broker):

@@ -12,7 +12,7 @@ import pytest
 import requests
 
 from codec import method_frame
-from process import MB
+from process import MB, TIGHT_LIMIT
 from shortcuts import fill, numbered, reset
 from wire import CAPABILITIES, eventually
 
@@ -47,7 +47,7 @@ def disk():
 
 @pytest.fixture
 def broker(disk, start_broker):
-    return start_broker(data_dir=disk.data_dir, config=disk.config + "memory_limit = '96MB'")
+    return start_broker(data_dir=disk.data_dir, config=disk.config + TIGHT_LIMIT)
 
 
 def publisher(broker, **options):
@@ -161,7 +161,7 @@ def test_queues_keep_to_the_budget_and_give_it_back_before_the_alarm(broker):
     for _ in range(10):
         fill(ch, ch.queue(), [bytes(100_000)] * 40)
     # The budget is a quarter of the limit, and the backlog is 40 MB.
-    eventually(lambda: memory(broker)["accounts"]["ready"] < 26 * MB)
+    eventually(lambda: memory(broker)["accounts"]["ready"] < 32 * MB)
     assert notices(ch) == []
     hoard_memory(broker)
     eventually(lambda: memory(broker)["accounts"]["ready"] < 5 * MB)
@@ -206,18 +206,24 @@ def test_unfinished_body_has_an_account(broker):
     eventually(lambda: memory(broker)["accounts"]["unfinished_bodies"], 0)
 
 
+def alarms(broker):
+    [node] = broker.get("/api/nodes")
+    return node["mem_alarm"], node["disk_free_alarm"]
+
+
 def test_only_the_last_alarm_to_end_unblocks(broker, disk):
     ch = publisher(broker)
     hoarder = hoard_memory(broker)
     publish_until_blocked(ch)
     disk.fill()
-    # Nothing tells a blocked client of a second alarm, so give the broker several checks to notice it.
-    time.sleep(2)
+    # Nothing tells a blocked client of a second alarm.
+    eventually(lambda: alarms(broker), (True, True))
     observer = broker.channel()
     queue = observer.queue()
     ch.publish("", queue, "held", wait=False)
     reset(hoarder)
-    time.sleep(1)
+    eventually(lambda: alarms(broker), (False, True))
+    time.sleep(0.2)
     assert observer.depth(queue) == 0
     disk.free()
     assert all(ch.all_confirms())

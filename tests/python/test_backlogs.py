@@ -1,12 +1,12 @@
-"""Backlogs of every kind that are larger than the memory limit: nobody is blocked, and every message comes back whole."""
+"""Backlogs of every kind that do not fit in the memory limit: nobody is blocked, and every message comes back whole."""
 
 import pytest
 
 from harness import dead_letter_to
+from process import TIGHT_LIMIT
 from shortcuts import deaths, fill
 from wire import eventually
 
-LIMIT = "memory_limit = '96MB'"
 COUNT, SIZE = 1000, 100_000
 
 each_delivery_mode = pytest.mark.parametrize("delivery_mode", [1, 2], ids=["transient", "persistent"])
@@ -47,7 +47,7 @@ def assert_never_blocked(broker):
 
 @each_delivery_mode
 def test_unacked_messages_leave_memory_and_come_back_when_requeued(start_broker, delivery_mode):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     queue = ch.queue(durable=True)
     fill_beyond_the_limit(ch, queue, delivery_mode=delivery_mode)
@@ -61,7 +61,7 @@ def test_unacked_messages_leave_memory_and_come_back_when_requeued(start_broker,
 
 @each_delivery_mode
 def test_rejected_messages_are_read_back_to_become_dead_letters(start_broker, delivery_mode):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     dead = ch.queue(durable=True)
     queue = ch.queue(dead_letter_to(dead), durable=True)
@@ -80,7 +80,7 @@ def test_rejected_messages_are_read_back_to_become_dead_letters(start_broker, de
 
 @pytest.mark.parametrize("flag", ["exclusive", "auto_delete"])
 def test_dead_letters_on_disk_outlast_a_queue_that_goes_with_its_client(start_broker, flag):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch, holder = broker.channel(), broker.channel(confirm=True)
     dead = ch.queue()
     queue = holder.queue(dead_letter_to(dead), **{flag: True})
@@ -93,7 +93,7 @@ def test_dead_letters_on_disk_outlast_a_queue_that_goes_with_its_client(start_br
 
 
 def test_consumers_of_a_client_that_stops_reading_leave_their_messages_on_disk(start_broker):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch, reader = broker.channel(confirm=True), broker.channel()
     queues = [ch.queue() for _ in range(COUNT)]
     for queue in queues:
@@ -122,7 +122,7 @@ def test_a_commit_to_many_queues_keeps_its_order_in_each(broker):
 
 
 def test_retries_wait_on_disk(start_broker):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     queue = ch.queue({"x-delayed-retry-min": 600_000}, durable=True)
     fill_beyond_the_limit(ch, queue, delivery_mode=2)
@@ -134,7 +134,7 @@ def test_retries_wait_on_disk(start_broker):
 
 
 def test_delayed_messages_wait_on_disk_and_keep_their_order(start_broker):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     queue, exchange = ch.queue(), ch.exchange("x-delayed-message", {"x-delayed-type": "fanout"})
     ch.bind(queue, exchange)
@@ -145,7 +145,7 @@ def test_delayed_messages_wait_on_disk_and_keep_their_order(start_broker):
 
 
 def test_dead_letters_that_must_arrive_wait_on_disk_for_their_exchange(start_broker):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     arguments = {"x-queue-type": "quorum", "x-dead-letter-strategy": "at-least-once", "x-dead-letter-exchange": "later"}
     queue = ch.queue({**arguments, "x-max-length": 0, "x-overflow": "drop-head"}, durable=True)
@@ -159,7 +159,7 @@ def test_dead_letters_that_must_arrive_wait_on_disk_for_their_exchange(start_bro
 
 
 def test_a_fan_out_is_written_once(start_broker):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     exchange, queues = ch.exchange("fanout"), [ch.queue() for _ in range(100)]
     for queue in queues:

@@ -6,10 +6,9 @@ import threading
 
 import requests
 
+from process import TIGHT_LIMIT
 from shortcuts import NEVER_MS, fill, numbered, receive
 from wire import eventually
-
-LIMIT = "memory_limit = '96MB'"
 
 
 def take_all(broker, queue):
@@ -24,7 +23,7 @@ def download(broker):
 
 
 def test_a_broker_starts_on_a_backup_with_all_that_was_confirmed_before_it(start_broker, tmp_path):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     deep, busy, bodies = ch.queue(durable=True), ch.queue(durable=True), numbered(600, 50_000)
     fill(ch, deep, bodies, delivery_mode=2)
@@ -35,7 +34,7 @@ def test_a_broker_starts_on_a_backup_with_all_that_was_confirmed_before_it(start
     assert ch.drain(unique) == ["first"]
     # The id goes to `ids/` when the log that has it retires.
     broker.stop()
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     publisher = broker.channel(confirm=True)
     eventually(lambda: any((broker.data_dir / "ids").glob("*.ids")))
     confirmed, is_over = [], threading.Event()
@@ -74,7 +73,7 @@ def test_a_broker_starts_on_a_backup_with_all_that_was_confirmed_before_it(start
 
 
 def test_a_slow_backup_holds_nobody_up_and_keeps_what_is_consumed_meanwhile(start_broker, tmp_path):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel(confirm=True)
     queue, bodies = ch.queue(durable=True), numbered(800, 50_000)
     fill(ch, queue, bodies, delivery_mode=2)

@@ -80,7 +80,8 @@ def unreadable(start_broker):
     holders = [path for path in broker.files() if path.name.startswith("00000001-")]
     assert holders
     for path in holders:
-        path.unlink()
+        # The broker is removing those that have none.
+        path.unlink(missing_ok=True)
     return broker, queue
 
 

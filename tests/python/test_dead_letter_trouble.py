@@ -120,3 +120,5 @@ def test_full_queues_that_all_feed_each_other_hold_up_no_client(start_broker):
     queue = ch.queue()
     ch.put(queue, "bystander")
     assert ch.drain(queue) == ["bystander"]
+    # A clean stop would first follow all 110,000 ways through the queues.
+    broker.kill()

@@ -1,7 +1,6 @@
 """A queue with x-deduplication-window drops a message whose id it has taken within that time."""
 
 import re
-import time
 
 import pytest
 import requests
@@ -9,7 +8,7 @@ import requests
 from codec import Field
 from harness import channel_error
 from process import BrokerProcess
-from shortcuts import NEVER_MS, receive
+from shortcuts import NEVER_MS, receive, takes_at_least
 from wire import eventually
 
 WINDOW = {"x-deduplication-window": NEVER_MS}
@@ -74,9 +73,9 @@ def test_each_queue_has_its_own_ids_and_a_new_queue_has_none(ch):
 
 
 def test_the_window_runs_from_the_original_and_its_memory_comes_back(broker, ch):
-    queue, started = ch.queue(arguments={"x-deduplication-window": 300}), time.monotonic()
-    eventually(lambda: send(ch, queue, ["a"]) and ch.depth(queue) > 1, True)
-    assert time.monotonic() - started >= 0.3
+    queue = ch.queue(arguments={"x-deduplication-window": 300})
+    with takes_at_least(300):
+        eventually(lambda: send(ch, queue, ["a"]) and ch.depth(queue) > 1, True)
     eventually(lambda: metric(broker, "leveret_deduplication_memory_bytes"), 0)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from codec import frame, header_frame, method_frame
 from harness import channel_error, dead_letter_to
-from process import MB
+from process import MB, TIGHT_LIMIT
 from shortcuts import fill, numbered
 from wire import ConnectionClosed, Disconnected, eventually
 
@@ -78,7 +78,7 @@ def test_stranger_holds_no_pooled_buffer(start_broker):
 
 
 def test_many_shallow_queues_spill_to_end_an_alarm(start_broker):
-    ch = start_broker(config="memory_limit = '96MB'").channel(confirm=True)
+    ch = start_broker(config=TIGHT_LIMIT).channel(confirm=True)
     queues = [ch.queue(durable=True) for _ in range(400)]
     for queue in queues:
         fill(ch, queue, numbered(4, size=100_000), delivery_mode=2)

@@ -9,17 +9,17 @@ import pytest
 import requests
 
 from harness import dead_letter_to
+from process import TIGHT_LIMIT
 from shortcuts import NEVER_MS, deaths, fill, numbered, receive
 from wire import eventually
 
-LIMIT = "memory_limit = '96MB'"
 LAZY = {"x-queue-mode": "lazy"}
 QUORUM = {"x-queue-type": "quorum"}
 
 
 @pytest.fixture
 def broker(start_broker):
-    return start_broker(config=LIMIT)
+    return start_broker(config=TIGHT_LIMIT)
 
 
 def peek(broker, queue, offset=0, count=100, state="ready"):
@@ -84,7 +84,7 @@ def test_a_queue_larger_than_the_memory_is_searched_and_moved_beside_a_bystander
     ids=["lazy", "priorities", "deadlines", "quorum"],
 )
 def test_peek_shows_the_order_of_delivery_also_after_a_restart(start_broker, arguments, properties):
-    broker, rng, count = start_broker(config=LIMIT), random.Random(1), 6000
+    broker, rng, count = start_broker(config=TIGHT_LIMIT), random.Random(1), 6000
     ch = broker.channel(confirm=True)
     queue = ch.queue(arguments, durable=True)
     for body in numbered(count, 100 if "x-queue-mode" in arguments else 4000):
@@ -94,7 +94,7 @@ def test_peek_shows_the_order_of_delivery_also_after_a_restart(start_broker, arg
     pages = [peek(broker, queue, offset) for offset in offsets]
     broker.stop()
 
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     assert [peek(broker, queue, offset) for offset in reversed(offsets)] == pages[::-1]
     assert peek(broker, queue, count) == []
     with_77 = found(broker, queue, "body=77")
@@ -261,7 +261,7 @@ def test_a_consumer_and_a_move_never_both_get_a_message(broker, ch):
 
 
 def test_a_move_that_is_cancelled_or_killed_loses_nothing_and_what_it_reports_is_stored(start_broker):
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch, bodies = broker.channel(confirm=True), numbered(12_000)
     # Such a destination is sent one message at a time, so the move lasts.
     source, slow = ch.queue(LAZY, durable=True), ch.queue({"x-overflow": "reject-publish-dlx"}, durable=True)
@@ -274,7 +274,7 @@ def test_a_move_that_is_cancelled_or_killed_loses_nothing_and_what_it_reports_is
     report = json.loads(mover.communicate(timeout=60)[0])
     assert (mover.returncode, report["stopped"]) == (1, "cancelled")
     broker.kill()
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     ch = broker.channel()
     assert (ch.depth(slow), ch.depth(source)) == (report["count"], len(bodies) - report["count"])
 
@@ -283,7 +283,7 @@ def test_a_move_that_is_cancelled_or_killed_loses_nothing_and_what_it_reports_is
         assert mover.poll() is None
     broker.kill()
     mover.wait(60)
-    broker = start_broker(config=LIMIT)
+    broker = start_broker(config=TIGHT_LIMIT)
     broker.admin("move", source, fast)
     ch = broker.channel()
     arrived = take_all(ch, slow) + take_all(ch, fast)

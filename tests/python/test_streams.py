@@ -7,6 +7,7 @@ import pytest
 
 from codec import Field
 from harness import channel_error
+from process import TIGHT_LIMIT
 from shortcuts import fill as put_all
 from shortcuts import numbered
 from streams import SMALL_SEGMENTS, fill, numbers, offsets, oldest, read_to, reader, stream
@@ -207,7 +208,7 @@ def test_messages_offsets_and_names_outlast_the_process(start_broker, signal):
 
 
 def test_replays_stay_within_a_tight_memory_limit_and_block_nobody(start_broker):
-    broker, count, size = start_broker(config="memory_limit = '96MB'"), 1200, 100_000
+    broker, count, size = start_broker(config=TIGHT_LIMIT), 1200, 100_000
     ch = broker.channel(confirm=True)
     queue, other = stream(ch), ch.queue(durable=True)
     for first in range(0, count, 50):
