@@ -79,7 +79,7 @@ runs_alone=() runs_in_turn=() other_runs=()
 for layout in "${layouts[@]}"; do
   for part in "${parts[@]}"; do
     if [[ $layout == mirrored ]]; then
-      [[ $part != "$on_mirrors" ]] || other_runs+=("$layout-$part")
+      [[ $part != "$on_mirrors" ]] || runs_alone+=("$layout-$part")
     elif [[ $layout == nodes ]] && ! is_one_of "$part" "${through_a_node[@]}"; then
       continue
     elif [[ $layout != one ]] && is_one_of "$part" "${only_in_one[@]}"; then
@@ -130,10 +130,11 @@ start_broker() {
   local home=$scratch/$1 announcement
   mkdir -p "$home"
   mkfifo "$home/stdout"
-  XDG_DATA_HOME=$home "$LEVERET_BIN" --amqp 127.0.0.1:0 ${LEVERET_CORES:+--cores "$LEVERET_CORES"} >"$home/stdout" &
+  XDG_DATA_HOME=$home "$LEVERET_BIN" --amqp 127.0.0.1:0 ${LEVERET_CORES:+--cores "$LEVERET_CORES"} >"$home/stdout" 2>"$scratch/log-$1" &
   broker=$!
   exec 3<"$home/stdout"
   if ! read -r -t 60 -u 3 announcement || [[ ! $announcement =~ amqp://(127\.0\.0\.1:[0-9]+) ]]; then
+    cat "$scratch/log-$1" >&2
     echo "the broker did not start" >&2
     exit 1
   fi
@@ -171,7 +172,18 @@ run_part() {
   if [[ $layout == nodes ]]; then
     mapfile -t left_out < <(sed -n "s|^$part/\([^ ]*\) .*|--deselect=\1|p" tests/conformance/left-out.txt)
   fi
-  (cd "${pytest_folders[$part]}" && "$venv/bin/python" -m pytest --quiet "${left_out[@]}" "${pytest_arguments[@]}")
+  # Pytest cuts the line that gives a failure's cause to the width of the terminal.
+  (cd "${pytest_folders[$part]}" && COLUMNS=${COLUMNS:-200} "$venv/bin/python" -m pytest --quiet "${left_out[@]}" "${pytest_arguments[@]}")
+}
+
+# Shows the end of the shared broker's log, and keeps the names of the failed tests for the end of all output.
+note_failure() {
+  local run=$1 what=$2
+  [[ ! -e $scratch/log-$run ]] || tail -n 50 "$scratch/log-$run"
+  {
+    echo "FAILED: $what"
+    grep -aE -m 10 '^(FAILED|ERROR) |^ *✖ ' "$scratch/output-$run" || true
+  } >>"$scratch/failures"
 }
 
 # Carries out each of some runs that no other lane has taken, and adds those that fail to a file. It needs a subshell of its own.
@@ -190,8 +202,8 @@ run_lane() {
     elif ! is_one_of "$part" "${own_brokers[@]}"; then
       start_broker "$run"
     fi
-    run_part "$layout" "$part" || echo "$part, layout: $layout" >>"$scratch/failures"
-    [[ -z $broker ]] || stop_broker || echo "the broker's exit after $part, layout: $layout" >>"$scratch/failures"
+    run_part "$layout" "$part" | tee "$scratch/output-$run" || note_failure "$run" "$part, layout: $layout"
+    [[ -z $broker ]] || stop_broker || note_failure "$run" "the broker's exit after $part, layout: $layout"
   done
 }
 
@@ -221,12 +233,12 @@ if ((${#runs_in_turn[@]} + ${#other_runs[@]} > 1)); then
 fi
 (run_lane "${runs_in_turn[@]}" "${other_runs[@]}")
 for lane in "${!beside[@]}"; do
-  wait "${beside[$lane]}" || echo "a broker of lane $lane did not start" >>"$scratch/failures"
+  wait "${beside[$lane]}" || echo "FAILED: a broker of lane $lane did not start" >>"$scratch/failures"
   unset "beside[$lane]"
   cat "$scratch/lane-$lane"
 done
 
 if [[ -e $scratch/failures ]]; then
-  sed 's/^/FAILED: /' "$scratch/failures" >&2
+  cat "$scratch/failures" >&2
   exit 1
 fi
