@@ -131,6 +131,14 @@ def test_it_fails_if_a_queue_is_short_and_pushes_out_no_message(here, there):
     here.shovel_is("running")
 
 
+def test_the_shards_of_two_old_nodes_share_the_limit_of_their_shard_here(here, there):
+    first, second = (fill(there.ch, f"sharding: images - {node} - 0", node * 3) for node in "ab")
+    shard = fill(here.ch, "sharding: images - c - 0", arguments={"x-max-length-bytes": 5})
+    rows = migrate(here, there, status=1)
+    assert [rows["/", queue]["left"] for queue in (first, second)] == [0, 1]
+    assert (here.ch.drain(shard), there.ch.drain(second)) == (list("aaabb"), ["b"])
+
+
 def test_it_takes_no_message_that_it_would_have_to_give_back(here, there):
     # The old broker drops a message that comes back to it even once.
     fragile, bodies = QUORUM | {"x-delivery-limit": 0}, [body.zfill(4) for body in numbered(1200)]

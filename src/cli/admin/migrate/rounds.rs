@@ -260,13 +260,21 @@ struct Worker {
 impl Worker {
     async fn run(mut self, mut rows: Vec<Row>, room: Arc<Semaphore>, repeat_until: Instant) -> Vec<Row> {
         let (_place, mut is_first) = (room.acquire().await, true);
+        // The bytes that each target can still take. The shards of several old nodes share one target.
+        let mut bytes_left = BTreeMap::new();
         loop {
             let began = Instant::now();
             let mut unreachable = None;
             // Finding the end of a stream takes a while, which the other queues should not wait for each time.
             for row in rows.iter_mut().filter(|row| is_first || !row.is_stream()) {
+                if let Some(Target { name, room_bytes: Some(bytes), .. }) = &mut row.target {
+                    *bytes = bytes_left.get(name).copied().unwrap_or(*bytes);
+                }
                 if unreachable.is_none() {
                     unreachable = self.visit(row).await.err();
+                }
+                if let Some(Target { name, room_bytes: Some(bytes), .. }) = &row.target {
+                    bytes_left.insert(name.clone(), *bytes);
                 }
                 if let Some(failure) = &unreachable {
                     (row.problem, row.left) =
