@@ -9,6 +9,7 @@ use super::topology::{self, SINK};
 use super::world::World;
 use crate::amqp::method::{TxCommit, TxCommitOk, TxSelect, TxSelectOk};
 use crate::cluster::LinkKind;
+use crate::message::MEMORY_FACTOR;
 
 fn mirror_all(world: &mut World, node: usize) {
     world.define(node, vec![topology::mirror_all()], Purpose::MustSucceed);
@@ -147,6 +148,8 @@ fn sessions_that_answer_nothing_do_not_prolong_a_publishers_wait() {
 #[test]
 fn a_stop_does_not_wait_for_a_leader_anew_for_each_window_of_a_commit() {
     run(|seed| {
+        // At the largest factor these messages would be more than a transaction may hold.
+        MEMORY_FACTOR.set(MEMORY_FACTOR.get().min(256));
         let mut world = mirrored_sink(seed);
         let name = world.context.topology.queues[SINK].name.clone();
         let session =
