@@ -327,6 +327,10 @@ impl Group {
         }
         self.ask_for_image(shared);
         self.change_members(shared);
+        // A learner needs a snapshot, which a whole log would not bring about. An earlier leader may have admitted it.
+        if self.roster.iter().any(|member| !member.is_voter) {
+            self.raft.compact(1);
+        }
         self.send_snapshots(shared);
         let matched = self.roster.iter().filter_map(|member| self.raft.matched(member.id));
         self.stored_by_all = matched.min().expect("a leader is in its roster");

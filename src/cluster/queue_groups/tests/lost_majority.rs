@@ -169,6 +169,23 @@ fn a_group_that_grows_from_two_to_three_outlives_the_loss_of_either_voter() {
     }
 }
 
+/// The third member is away at first, so the second still has its whole log when it takes over.
+#[test]
+fn a_new_member_gets_its_snapshot_from_a_later_leader_than_the_one_that_admitted_it() {
+    for steps in 0..24 {
+        let mut world = World::new(steps, 4, 3, 1);
+        world.kill(2);
+        world.time_to_confirm(&[0, 1]);
+        world.change_rows(|row| row.wanted = (0..4).map(number).collect());
+        (0..steps).for_each(|_| world.step());
+        world.kill(0);
+        world.start(2);
+        world.time_to_confirm(&[1, 2, 3]);
+        world.start(0);
+        world.check_at_rest();
+    }
+}
+
 /// The one that stays loses its id at each step of the other's removal, and the other is then wanted again.
 #[test]
 fn a_member_that_has_been_removed_does_not_keep_the_only_voters_copy_from_going_on() {
