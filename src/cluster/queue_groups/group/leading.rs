@@ -327,7 +327,8 @@ impl Group {
         }
         self.ask_for_image(shared);
         self.change_members(shared);
-        // A learner needs a snapshot, which a whole log would not bring about. An earlier leader may have admitted it.
+        // A learner takes no entries before its first snapshot, and Raft sends one only if the log lacks its start.
+        // This is not done when the learner is admitted, since the leader may change before the snapshot is sent.
         if self.roster.iter().any(|member| !member.is_voter) {
             self.raft.compact(1);
         }

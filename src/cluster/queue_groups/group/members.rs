@@ -70,8 +70,6 @@ impl Group {
         if let Some(removed) = removed {
             self.dismiss(removed.node, removed.id);
         }
-        // A new member takes no entries before its first snapshot, and Raft sends one only if the log lacks its start.
-        self.raft.compact(1);
         self.raft.propose(roster.encode(), true).expect("that was checked");
     }
 
