@@ -168,18 +168,23 @@ def test_ids_outlast_their_log_files_a_kill_and_a_restart(tmp_path, kind):
 
 
 def test_a_stream_drops_duplicates_without_a_gap_also_after_retention_and_a_kill(tmp_path):
+    def wait_for_retention(channel):
+        eventually(lambda: channel.depth("s"), 2)
+
     broker = BrokerProcess(tmp_path)
     try:
         ch = broker.channel(confirm=True)
         ch.queue({**WINDOW, "x-queue-type": "stream", "x-max-length-bytes": 2}, name="s", durable=True)
         assert all(send(ch, "s", "abacdb"))
         assert broker.get("/api/queues/%2F/s")["message_stats"]["deduplicate"] == 2
+        wait_for_retention(ch)
     finally:
         crash(broker)
     for _ in range(2):
         with BrokerProcess(tmp_path) as broker:
             ch = broker.channel(confirm=True)
             assert all(send(ch, "s", "aedb"))
+            wait_for_retention(ch)
             ch.qos(10)
             ch.consume("s", arguments={"x-stream-offset": "first"})
             got = [ch.delivery() for _ in range(2)]
