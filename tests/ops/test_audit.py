@@ -233,13 +233,19 @@ def test_starts_and_stops(start, tmp_path):
         assert SECRET not in "".join(broker.log.queue)
         return [line for line in map(json.loads, broker.log.queue) if "audit" in line]
 
+    def export_and_kill(broker):
+        broker.admin("export", env={"LEVERET_PASSWORD": SECRET})
+        # A kill loses the lines that the log's thread has yet to write.
+        eventually(lambda: "definitions.exported" in "".join(broker.log.queue))
+        broker.kill()
+
     (tmp_path / "first.json").write_text(json.dumps({"queues": [{"name": "orders", "durable": True}]}))
     first = run(lambda _: None)
     made = ["vhost.created", "user.created", "permission.set", "definitions.imported"]
     assert events(first) == ["broker.started", *made, "broker.stopping", "broker.stopped"]
     assert has(first[0], last_stop="none", queues=0) and has(first[2], target_user="guest", via="start")
     assert first[4]["file"] == str(tmp_path / "first.json")
-    second = run(lambda broker: (broker.admin("export", env={"LEVERET_PASSWORD": SECRET}), broker.kill()))
+    second = run(export_and_kill)
     assert has(second[0], last_stop="clean", vhosts=1, users=1, queues=1, messages=1)
     assert not {"user.created", "user.changed", "broker.stopped"} & set(events(second))
     assert has(run(lambda _: None)[0], last_stop="unclean", messages=2)
@@ -307,11 +313,14 @@ def test_a_stuck_log_holds_up_nobody_and_every_audit_line_is_written_or_counted(
     add_users(call, 300, "t" * 65536)
     call("PUT", "api/vhosts/late", {})
     dropped = int(re.search(r'lines_dropped_total{kind="audit"} (\d+)', call("GET", "metrics").text)[1])
-    lines = []
-    while not has(line := json.loads(process.stderr.readline()), kind="audit"):
-        lines.append(line)
+    written, counted = 0, 0
+    # If the log's thread is late, it counts some drops before it gets stuck, and the rest in a second line.
+    while counted < dropped:
+        line = json.loads(process.stderr.readline())
+        written += "audit" in line
+        counted += line["count"] if has(line, kind="audit") else 0
     # The start has four, and then come the users, the import, the vhost and its permission.
-    assert line["count"] == dropped == 4 + 300 + 3 - sum("audit" in it for it in lines) > 0
+    assert counted == dropped == 4 + 300 + 3 - written > 0
 
 
 def test_a_stop_saves_the_audit_lines_that_the_log_would_not_take(unread, start, tmp_path):

@@ -1,6 +1,7 @@
 """An asyncio application on aio-pika, which reconnects and declares everything again by itself."""
 
 import asyncio
+import socket
 
 import aio_pika
 
@@ -32,5 +33,10 @@ async def ride_out_a_restart(broker, start_broker):
 
 
 def test_robust_connection_rides_out_a_restart(start_broker):
-    seen = asyncio.run(asyncio.wait_for(ride_out_a_restart(start_broker(), start_broker), 6 * PATIENCE))
+    # A socket that is only bound lets a broker listen, and keeps the port from others while none does.
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        broker = start_broker(address=f"127.0.0.1:{reserved.getsockname()[1]}")
+        seen = asyncio.run(asyncio.wait_for(ride_out_a_restart(broker, start_broker), 6 * PATIENCE))
     assert seen == [(b"before", False), (b"before", True), (b"after", False)]

@@ -59,7 +59,7 @@ def test_crowd_is_refused_and_leaves_the_store_its_descriptors(start_broker):
         connection.drop()
     eventually(lambda: broker.descriptors() < limit - 30)
     broker.channel().sync()
-    assert broker.log().count("cannot accept") == 1
+    eventually(lambda: broker.log().count("cannot accept"), 1)
 
 
 def test_stranger_holds_no_pooled_buffer(start_broker):

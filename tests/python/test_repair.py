@@ -280,7 +280,8 @@ def test_a_move_that_is_cancelled_or_killed_loses_nothing_and_what_it_reports_is
 
     mover = broker.begin("move", source, fast)
     while ch.depth(fast) < 1000:
-        assert mover.poll() is None
+        # The whole move may have come after that count.
+        assert mover.poll() is None or ch.depth(fast) >= 1000
     broker.kill()
     mover.wait(60)
     broker = start_broker(config=TIGHT_LIMIT)
