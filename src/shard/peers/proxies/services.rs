@@ -108,6 +108,13 @@ impl Peer {
     fn new() -> Self {
         Self { uncredited: 0, links: 0, window: 0, paused: PausedPublishers::new(PauseReason::Backlog), alarm: None }
     }
+
+    /// The paused publishers go on, since they wait for half of a window that no longer holds. Each link's gateways may
+    /// keep some credit unreported, so with more links that half might never be reached.
+    fn count_links(&mut self, change: isize, outboxes: &mut Outboxes) {
+        self.links = self.links.checked_add_signed(change).expect("a link is removed only once");
+        self.paused.resume(usize::MAX, outboxes);
+    }
 }
 
 impl ProxyServices {
@@ -143,7 +150,7 @@ impl ProxyServices {
         self.links.iter().find(|(_, link)| is_usable(link)).map(|(key, _)| *key).unwrap_or_else(|| {
             let key = shard.cluster_mut().links.dial(&name, LinkKind::Data, reactor);
             self.links.insert(key, ProxyLink::new(node, reactor, shard.now));
-            self.peer(node).links += 1;
+            self.peer(node).count_links(1, &mut shard.outboxes);
             self.arm(key);
             key
         })
@@ -195,10 +202,7 @@ impl ProxyServices {
     pub fn remove_link(&mut self, key: LinkKey, shard: &mut ShardContext) -> impl Iterator<Item = ProxyKey> + use<> {
         let mut link = self.links.remove(&key).expect("only proxies dial data links");
         self.timers.disarm(Timer::Link(key), &mut link.armed);
-        let peer = self.peer(link.node);
-        peer.links -= 1;
-        // The window that they wait for was that of more links.
-        peer.paused.resume(usize::MAX, &mut shard.outboxes);
+        self.peer(link.node).count_links(-1, &mut shard.outboxes);
         link.sessions.into_values()
     }
 
@@ -292,5 +296,25 @@ impl ProxyServices {
         assert!(self.peers.values().all(|peer| peer.paused.is_empty()), "a publisher waits for a link's credit");
         assert_eq!(self.peers.values().map(|peer| peer.uncredited).sum::<usize>(), uncredited);
         assert_eq!(self.kept_bytes, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::test_key;
+
+    #[test]
+    fn a_publisher_does_not_wait_for_credit_that_new_links_may_keep_unreported() {
+        let outboxes = &mut ShardContext::new(0, 1, [0; 32], Time::EARLIEST).outboxes;
+        let (mut services, node) = (ProxyServices::default(), NodeNumber(1.try_into().unwrap()));
+        let publisher = ConnectionId { accepting_reactor: 0, key: test_key(0) };
+        let (window, unreported) = (credit::link_window(0, 1), 3 * (credit::OWED_MAX - 1));
+        services.peer(node).count_links(1, outboxes);
+        services.charge(node, 2 * window, Some(publisher), window, outboxes);
+        assert!(!services.peer(node).paused.is_empty());
+        (0..2).for_each(|_| services.peer(node).count_links(1, outboxes));
+        services.credit(node, 2 * window - unreported, outboxes);
+        assert!(services.peer(node).paused.is_empty());
     }
 }
