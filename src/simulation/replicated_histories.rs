@@ -8,6 +8,7 @@ use super::script::run;
 use super::topology::{self, SINK};
 use super::world::World;
 use crate::amqp::method::{TxCommit, TxCommitOk, TxSelect, TxSelectOk};
+use crate::catalog::DefinitionCommand;
 use crate::cluster::LinkKind;
 use crate::message::MEMORY_FACTOR;
 
@@ -183,5 +184,31 @@ fn a_delivery_is_marked_after_a_clean_stop_during_a_first_copy() {
         world.finish_cluster();
         let marks = world.context.history.deliveries.iter().map(|delivery| delivery.is_redelivered);
         assert_eq!(Vec::from_iter(marks), [false, true]);
+    });
+}
+
+/// The first node reaches the next two, which do not reach each other. So neither of them can take over any group.
+#[test]
+fn a_drained_node_goes_on_leading_while_no_other_reaches_a_majority() {
+    run(|seed| {
+        let mut world = World::plain_cluster(seed, 5);
+        world.context.topology.queues[SINK].place.may_be_replicated = true;
+        world.form_with(mirror_all);
+        world.context.history.begin_fault(Fault::Unsteady);
+        (3..5).for_each(|node| world.isolate(node));
+        world.cut(Nodes::only(1), Nodes::only(2));
+        world.pass(15_000);
+        world.define(0, vec![DefinitionCommand::DrainNode(world.nodes[0].name.clone())], Purpose::MustSucceed);
+        world.pass(5000);
+        assert!(world.row(1, 0).is_drained);
+        confirm(&mut world, 1);
+        assert_eq!(world.declare(1, "new"), Ok(()));
+        // It tries at most every 10 s, and each try takes two terms.
+        let term = world.view(0).term;
+        world.pass(30_000);
+        assert!(world.view(0).term <= term + 8, "the definitions have one election after another");
+        world.heal_network();
+        world.wait("the drained node still leads", |world| world.leader().is_some_and(|leader| leader != 0));
+        world.finish_cluster();
     });
 }

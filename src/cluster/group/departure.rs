@@ -75,7 +75,7 @@ impl<W> CatalogGroup<W> {
         if let Phase::Leaving { until } = self.phase
             && (self.incarnation.is_none() || !self.jobs.has_own() || !self.has_majority_up() || now >= until)
         {
-            let is_handing_over = self.leadership.is_some() && self.has_majority_up() && self.hand_over(|_| true);
+            let is_handing_over = self.leadership.is_some() && self.has_majority_up() && self.hand_over(now, |_| true);
             self.phase = Phase::HandingOver { until: if is_handing_over { now + STEP_MAX } else { now } };
             self.needs_poll = true;
         }

@@ -12,12 +12,17 @@ use crate::time::Time;
 const STAGGER: Duration = Duration::from_millis(50);
 /// A leader with a disk in trouble hands over no more often than this, since all disks may be alike.
 const DISK_HANDOVER_INTERVAL: Duration = Duration::from_secs(60);
+/// How long a leader stays after a handover has failed. It may be the only voter that reaches a majority, and each try
+/// stops all changes.
+const HANDOVER_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Succession {
     /// When to campaign next, and the term that has no leader.
     campaign: Option<(Time, u64)>,
     next_disk_handover: Time,
+    /// The member that this node last handed over to, and when, until another node is seen to lead.
+    handed_to: Option<(MemberId, Time)>,
     /// That of the leader at the last look, if it was another node.
     leader_state: Option<PeerState>,
 }
@@ -54,6 +59,7 @@ impl<W> CatalogGroup<W> {
         // It forgets only when the leader goes down. One that stays down and is still heard is cut off one way, or
         // has just come back.
         let leader_state = self.leader_peer().map(|peer| peer.state());
+        self.succession.handed_to.take_if(|_| leader_state.is_some());
         let before = std::mem::replace(&mut self.succession.leader_state, leader_state);
         if leader_state == Some(PeerState::Down) && before.is_some_and(|before| before != PeerState::Down) {
             self.raft.forget_leader();
@@ -70,7 +76,8 @@ impl<W> CatalogGroup<W> {
     }
 
     pub(super) fn hand_over_if_unfit(&mut self, now: Time) {
-        if self.leadership.is_none() || self.raft.is_handing_over() {
+        let is_too_soon = self.succession.handed_to.is_some_and(|(_, at)| now < at + HANDOVER_RETRY);
+        if self.leadership.is_none() || self.raft.is_handing_over() || is_too_soon {
             return;
         }
         // Nothing is planned during a handover. One that was tried again and again with a node that cannot take over,
@@ -80,24 +87,28 @@ impl<W> CatalogGroup<W> {
             !node.is_drained && node.leaving.is_none() && node.is_alive && ready.contains(&Some(node.number))
         };
         if self.replica.must_hand_over() {
-            self.hand_over(|_| true);
+            self.hand_over(now, |_| true);
         } else if self.own_node().is_some_and(|node| node.is_drained) {
-            self.hand_over(is_in_service);
+            self.hand_over(now, is_in_service);
         } else if (self.alarms.has_disk_alarm || self.writes.is_slow(now)) && now >= self.succession.next_disk_handover
         {
             let with_alarm: Vec<_> =
                 self.peers.iter().filter(|it| it.health().has_disk_alarm).map(|it| it.number).collect();
-            if self.hand_over(|node| is_in_service(node) && !with_alarm.contains(&Some(node.number))) {
+            if self.hand_over(now, |node| is_in_service(node) && !with_alarm.contains(&Some(node.number))) {
                 self.succession.next_disk_handover = now + DISK_HANDOVER_INTERVAL;
             }
         }
     }
 
     /// Hands over to the best of the voters that are up and fit. Returns whether there is one.
-    pub(super) fn hand_over(&mut self, is_fit: impl Fn(&Node) -> bool) -> bool {
+    pub(super) fn hand_over(&mut self, now: Time, is_fit: impl Fn(&Node) -> bool) -> bool {
         let is_ready = |node: &Node| self.peers.named(&node.name).is_some_and(|peer| peer.health().is_ready);
         let candidates = self.voters_up().filter(|(node, _)| is_fit(node));
-        let best = candidates.max_by_key(|(node, member)| (is_ready(node), self.raft.matched(*member)));
-        best.map(|(_, member)| member).is_some_and(|member| self.raft.hand_over(member))
+        let failed = self.succession.handed_to.map(|(member, _)| member);
+        let best = candidates
+            .max_by_key(|(node, member)| (is_ready(node), Some(*member) != failed, self.raft.matched(*member)));
+        let Some((_, member)) = best else { return false };
+        self.succession.handed_to = Some((member, now));
+        self.raft.hand_over(member)
     }
 }

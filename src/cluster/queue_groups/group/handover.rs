@@ -13,6 +13,9 @@ const STEP_TICKS: u8 = 4;
 /// How many ticks a request waits for its successor to be fit.
 const REQUEST_TICKS: u8 = 20;
 const RETRY: Duration = Duration::from_secs(2);
+/// How long a leader serves if it is elected again because its successor found no majority. It may be the only member
+/// that reaches one, and each try stops the queue for two elections.
+pub const RETRY_AFTER_ELECTION: Duration = Duration::from_secs(10);
 /// Trouble that may follow the lead from node to node moves it no more often than this.
 const LOAD_INTERVAL: Duration = Duration::from_secs(60);
 const CUT_INTERVAL: Duration = Duration::from_secs(5);
@@ -53,7 +56,8 @@ impl Group {
         let should_go = must_go || is_unwanted || is_drained || has_disk_alarm || is_loaded;
         let holds = |node| !shared.is_up(node) && has_waited(CUT_INTERVAL);
         let requested = self.handover_request.filter(|it| it.cut_off.is_none_or(holds)).map(|request| request.to);
-        if (!should_go && requested.is_none()) || leadership.failed_handover.is_some_and(|(_, at)| shared.now < at) {
+        let is_too_soon = !is_stopping && leadership.failed_handover.is_some_and(|(_, at)| shared.now < at);
+        if (!should_go && requested.is_none()) || is_too_soon {
             return None;
         }
         let is_fit = |node| self.is_wanted(node) && shared.peers.get(node).is_some_and(|it| !it.has_alarm);
@@ -101,7 +105,7 @@ impl Group {
         let Some(to) = self.successor(shared) else { return };
         self.end_service(shared);
         self.leadership().service = Service::HandingOver { to, ticks: 0 };
-        (self.handover_request, self.last_handover) = (None, Some(shared.now));
+        (self.handover_request, self.last_handover, self.handed_to) = (None, Some(shared.now), Some(to));
         // A successor does not campaign while it has a change of members to apply, so it must know the commit index.
         self.raft.heartbeat();
         let has_begun = self.raft.hand_over(to);
@@ -114,8 +118,7 @@ impl Group {
         leadership.failed_handover.take_if(|(_, at)| shared.now >= *at + RETRY);
         match &mut leadership.service {
             Service::HandingOver { to, ticks: STEP_TICKS.. } => {
-                let retry_at = if shared.condition.is_stopping { shared.now } else { shared.now + RETRY };
-                leadership.failed_handover = Some((*to, retry_at));
+                leadership.failed_handover = Some((*to, shared.now + RETRY));
                 leadership.service = Service::Elected;
                 self.raft.cancel_hand_over();
             }

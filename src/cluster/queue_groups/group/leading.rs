@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::handover::RETRY_AFTER_ELECTION;
 use super::members::Changes;
 use super::snapshot_sender::Transfer;
 use super::{Group, SILENT_TICKS_MAX};
@@ -160,7 +161,7 @@ impl Group {
             ticks_without_majority: 0,
             quiet_ticks: 0,
             needs_heartbeat: false,
-            failed_handover: None,
+            failed_handover: self.handed_to.take().map(|to| (to, shared.now + RETRY_AFTER_ELECTION)),
             changes: Changes::default(),
             transfers: Vec::new(),
             is_awaiting_transfer: false,

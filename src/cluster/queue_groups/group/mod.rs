@@ -87,6 +87,8 @@ pub struct Group {
     handover_request: Option<HandoverRequest>,
     /// When this member last gave or took the lead in a handover.
     last_handover: Option<Time>,
+    /// The member that this one last handed over to, until another member is seen to lead.
+    handed_to: Option<MemberId>,
 
     joining: Option<Joining>,
     applicants: Vec<Applicant>,
@@ -157,6 +159,7 @@ impl Group {
             leadership: None,
             handover_request: None,
             last_handover: None,
+            handed_to: None,
             joining: None,
             applicants: Vec::new(),
             remedy: None,
@@ -291,6 +294,8 @@ impl Group {
         }
         if self.raft.leader().is_none() || led_term.is_some() {
             self.followed = None;
+        } else {
+            self.handed_to = None;
         }
         if self.raft.leader().is_some() && self.raft.term() > self.led_term {
             (self.led_term, self.elections) = (self.raft.term(), self.elections + 1);
