@@ -73,6 +73,10 @@ pub fn unfinished_group(shard: &Shard) -> Option<String> {
     })
 }
 
+pub fn has_member(shard: &Shard, queue: QueueId) -> bool {
+    shard.context.cluster.as_ref().is_some_and(|cluster| cluster.groups.report(queue).is_some())
+}
+
 fn are_groups_asleep(shard: &Shard) -> bool {
     shard.context.cluster.iter().all(|cluster| cluster.groups.are_all_asleep())
 }

@@ -78,6 +78,7 @@ impl World {
                 }
                 let disk = self.nodes[node].disk.copy(false);
                 self.nodes[node].replace_disk(disk);
+                self.nodes[node].is_copied = true;
             }
             Change::Add if self.nodes.len() < HOSTS_MAX => {
                 let node = self.add_machine();

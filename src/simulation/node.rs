@@ -71,6 +71,8 @@ pub struct Node {
     pub has_lost_lease: bool,
     /// It was wiped, copied, added, drained or asked to leave since the last recovery.
     pub is_changing: bool,
+    /// That change was a copy of its directory.
+    pub is_copied: bool,
     pub may_be_removed: bool,
     pub is_removed: bool,
     /// A scenario expects it to refuse to run.
@@ -99,6 +101,7 @@ impl Node {
             must_restart: false,
             has_lost_lease: false,
             is_changing: false,
+            is_copied: false,
             may_be_removed: false,
             is_removed: false,
             may_fail: false,

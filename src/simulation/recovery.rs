@@ -109,7 +109,7 @@ impl World {
                 || !self.run_until(STEADY_TIME, Clients::Talk, |world| !world.is_whole())
             {
                 self.wait_for_groups();
-                return self.nodes.iter_mut().for_each(|node| node.is_changing = false);
+                return self.nodes.iter_mut().for_each(|node| (node.is_changing, node.is_copied) = (false, false));
             }
         }
         panic!("the cluster does not stay whole");

@@ -9,7 +9,7 @@ use super::operator::Purpose;
 use super::topology;
 use super::world::{Clients, World};
 use crate::catalog::{Definition, DefinitionCommand, MemberAction, MemberChange};
-use crate::ids::NodeNumber;
+use crate::ids::{NodeNumber, QueueId};
 use crate::shard::inspect;
 use crate::store::{Call, FileSystem};
 
@@ -22,7 +22,7 @@ impl World {
     pub fn wait_for_groups(&mut self) {
         let are_whole = |world: &Self| world.shards().all(|shard| inspect::unfinished_group(shard).is_none());
         while !self.run_until(Duration::from_secs(40), Clients::Talk, are_whole) {
-            if self.delete_queues_of_removed_nodes() {
+            if self.delete_queues_without_majority() {
                 continue;
             }
             let groups = self.nodes.iter().map(|node| node.shards().find_map(inspect::unfinished_group));
@@ -30,12 +30,17 @@ impl World {
         }
     }
 
-    /// A removal by force can take a group's majority, or a first copy. The operator then deletes that queue, as the
-    /// manual says. Returns whether there was any.
-    fn delete_queues_of_removed_nodes(&mut self) -> bool {
+    /// A removal by force can take a group's majority, or a first copy. So can a copy of a directory, and the group then
+    /// goes on by itself only if no two nodes still have a member. The operator deletes such a queue, as the manual says.
+    /// Returns whether there was any.
+    fn delete_queues_without_majority(&mut self) -> bool {
         let Some(asked) = self.pick_open_node() else { return false };
         let catalog = inspect::catalog(self.nodes[asked].reactors[0].shard());
-        let is_removed = |node: &NodeNumber| catalog.members.node(*node).is_none();
+        let copied = self.nodes.iter().position(|node| node.is_copied).and_then(|node| self.number_of(node));
+        let is_lost = |node: NodeNumber, queue: QueueId| {
+            let members = self.nodes.iter().filter(|it| it.shards().any(|shard| inspect::has_member(shard, queue)));
+            catalog.members.node(node).is_none() || (Some(node) == copied && members.count() > 1)
+        };
         let (Context { topology, history, streams, .. }, mut commands) = (&mut self.context, Vec::new());
         let mut has_lost_delayed = false;
         for (_, record) in catalog.queues.iter() {
@@ -45,7 +50,8 @@ impl World {
             } else {
                 self.group_rules.voters(queue.id())
             };
-            if voters.is_empty() || voters.iter().filter(|node| is_removed(node)).count() * 2 < voters.len() {
+            let lost = voters.iter().filter(|node| is_lost(**node, queue.id())).count();
+            if voters.is_empty() || lost * 2 < voters.len() {
                 continue;
             }
             if let Some(exchange) = record.delayed_exchange.and_then(|key| catalog.exchange(key)) {
