@@ -16,7 +16,8 @@ use super::script::{Roles, run};
 use super::topology::SINK;
 use super::world::World;
 use crate::amqp::method::{
-    BasicPublish, BasicQos, BasicQosOk, ChannelClose, ChannelCloseOk, QueueDeclare, QueueDeclareOk,
+    BasicConsume, BasicConsumeOk, BasicPublish, BasicQos, BasicQosOk, ChannelClose, ChannelCloseOk, QueueDeclare,
+    QueueDeclareOk,
 };
 use crate::amqp::{Properties, TableBuilder};
 use crate::catalog::{Definition, DefinitionCommand, User};
@@ -576,5 +577,38 @@ fn a_new_leader_outwaits_the_lease_of_a_node_that_has_not_heard_of_its_removal()
         world.pass(1000);
         assert!(world.nodes[victim].has_lease(world.context.now) && world.leader().is_some_and(|it| it != leader));
         world.finish_cluster();
+    });
+}
+
+/// The stream is from before the cluster and has no group. Its disk has not yet said where the consumer starts.
+#[test]
+fn a_streams_home_that_stops_leaves_the_connections_of_other_nodes_open() {
+    run(|seed| {
+        let mut world = World::new(seed);
+        world.context.topology.keep_only_sink();
+        world.start();
+        let (mut arguments, mut start) = (TableBuilder::default(), TableBuilder::default());
+        arguments.put("x-queue-type", "stream");
+        start.put("x-stream-offset", "1h");
+        let declare = QueueDeclare { queue: b"s", durable: true, arguments: arguments.view(), ..Default::default() };
+        let at_home = world.open(0);
+        world.send(at_home, |channel, out, context| channel.request(declare, QueueDeclareOk::ID, out, context));
+        assert_eq!(world.answer(at_home), Ok(()));
+        world.kill(0);
+        world.grow(3);
+        world.form();
+        assert!(world.publish(1, "s"));
+
+        let elsewhere = world.open(1);
+        world.stall_disk(0);
+        let qos = BasicQos { prefetch_count: 1, ..Default::default() };
+        let consume = BasicConsume { queue: b"s", arguments: start.view(), ..Default::default() };
+        world.send(elsewhere, |channel, out, context| {
+            channel.request(qos, BasicQosOk::ID, out, context);
+            channel.request(consume, BasicConsumeOk::ID, out, context);
+        });
+        world.pass(100);
+        world.begin_stop(0);
+        assert_eq!(world.answer(elsewhere), Err(404));
     });
 }

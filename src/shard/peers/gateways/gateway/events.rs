@@ -4,6 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::{Awaited, Consumer, Context, Gateway, KeptGrant};
+use crate::amqp::ReplyCode;
 use crate::context::{ChannelEvent, Command, ConnectionEvent, ShardContext};
 use crate::ids::{ChannelId, ConsumerKey};
 use crate::message::Run;
@@ -216,6 +217,13 @@ impl Gateway {
                 let Delivery { message, number, count, redelivered, has_prefetch_slot } = delivery;
                 let delivery = Delivery { message: message.into(), number, count, redelivered, has_prefetch_slot };
                 (SessionAnswer::Got { remaining, delivery }, consumer, number)
+            }
+            // This node is stopping. The client's own goes on, so its connection stays, as when a home is down.
+            Answer::Refused(error) if error.code == ReplyCode::ConnectionForced => {
+                let refusal = cx.shard.catalog.queues.get(self.queue_key()).map(|record| {
+                    ReplyCode::NotFound.because(format!("home node of {} is stopping", record.definition))
+                });
+                (SessionAnswer::Plain(refusal.map_or(Answer::Gone, Answer::Refused)), None, None)
             }
             other => (SessionAnswer::Plain(other), None, None),
         };
