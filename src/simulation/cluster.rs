@@ -338,10 +338,14 @@ impl World {
     }
 
     /// Leaves the network and the nodes as they are, and checks that nobody waits for longer than is stated. Alarms and
-    /// disks are put right, since a publisher rightly waits for those.
+    /// disks are put right, since a publisher rightly waits for those, and so is a slow network under a wide fan-out.
     pub fn endure(&mut self) {
         self.nodes.iter_mut().for_each(Node::end_local_faults);
         self.clients.iter_mut().for_each(|client| client.is_stalled = false);
+        // A run's windows may hold only a few messages, so one publish to 200 queues can take 70 round trips.
+        if self.context.topology.fanout.len() > 100 {
+            self.draw_delay();
+        }
         let (began, awake) = (self.context.now, self.nodes_that(|node| node.pause.is_none()));
         let given_up = |node: &Node| node.shards().map(inspect::searches_given_up).sum::<usize>();
         let mut progress: Vec<_> = self.nodes.iter().map(|node| (given_up(node), began)).collect();
