@@ -379,7 +379,11 @@ fn many_consumers_behind_a_stalled_link_hold_little_memory() {
         assert!(bytes < 2 << 20, "the home's links hold {bytes} bytes");
 
         world.heal_network();
-        world.wait("the deliveries do not go on", |world| world.channel(consumer).unwrap().unacked.len() == CONSUMERS);
+        // In steps, since with the smallest buffers all of them take more turns than one wait allows.
+        for count in (100..=CONSUMERS).step_by(100) {
+            world.wait("the deliveries do not go on", |world| world.channel(consumer).unwrap().unacked.len() >= count);
+        }
+        assert_eq!(world.channel(consumer).unwrap().unacked.len(), CONSUMERS);
     });
 }
 
@@ -610,5 +614,26 @@ fn a_streams_home_that_stops_leaves_the_connections_of_other_nodes_open() {
         world.pass(100);
         world.begin_stop(0);
         assert_eq!(world.answer(elsewhere), Err(404));
+    });
+}
+
+/// Both removals wait for a queue's consumers, and the only node that stays is away.
+#[test]
+fn two_nodes_that_are_leaving_do_not_pass_the_lead_back_and_forth() {
+    run(|seed| {
+        let (mut world, Roles { leader, follower, victim }) = World::three_nodes(seed);
+        for (node, queue) in [(follower, "a"), (victim, "b")] {
+            world.declare(node, queue).unwrap();
+            assert!(world.publish(node, queue));
+            world.remove(node, leader, false);
+            world.wait_for_operator();
+            assert!(world.row(leader, node).leaving.is_some());
+        }
+        world.stop_nodes(Nodes::only(leader));
+        world.pass(5000);
+        let term = world.view(follower).term;
+        world.pass(20_000);
+        assert!(world.leader().is_some());
+        assert_eq!(world.view(follower).term, term);
     });
 }

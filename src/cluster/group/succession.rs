@@ -87,7 +87,8 @@ impl<W> CatalogGroup<W> {
             !node.is_drained && node.leaving.is_none() && node.is_alive && ready.contains(&Some(node.number))
         };
         if self.replica.must_hand_over() {
-            self.hand_over(now, |_| true);
+            // Another node that is leaving would hand the lead back.
+            self.hand_over(now, |node| node.leaving.is_none());
         } else if self.own_node().is_some_and(|node| node.is_drained) {
             self.hand_over(now, is_in_service);
         } else if (self.alarms.has_disk_alarm || self.writes.is_slow(now)) && now >= self.succession.next_disk_handover

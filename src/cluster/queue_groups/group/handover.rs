@@ -56,7 +56,9 @@ impl Group {
         let should_go = must_go || is_unwanted || is_drained || has_disk_alarm || is_loaded;
         let holds = |node| !shared.is_up(node) && has_waited(CUT_INTERVAL);
         let requested = self.handover_request.filter(|it| it.cut_off.is_none_or(holds)).map(|request| request.to);
-        let is_too_soon = !is_stopping && leadership.failed_handover.is_some_and(|(_, at)| shared.now < at);
+        // A stop and an operator's request do not wait, since neither is repeated without end.
+        let is_urgent = is_stopping || self.handover_request.is_some_and(|it| it.cut_off.is_none());
+        let is_too_soon = !is_urgent && leadership.failed_handover.is_some_and(|(_, at)| shared.now < at);
         if (!should_go && requested.is_none()) || is_too_soon {
             return None;
         }
