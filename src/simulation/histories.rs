@@ -379,11 +379,7 @@ fn many_consumers_behind_a_stalled_link_hold_little_memory() {
         assert!(bytes < 2 << 20, "the home's links hold {bytes} bytes");
 
         world.heal_network();
-        // In steps, since with the smallest buffers all of them take more turns than one wait allows.
-        for count in (100..=CONSUMERS).step_by(100) {
-            world.wait("the deliveries do not go on", |world| world.channel(consumer).unwrap().unacked.len() >= count);
-        }
-        assert_eq!(world.channel(consumer).unwrap().unacked.len(), CONSUMERS);
+        world.wait("the deliveries do not go on", |world| world.channel(consumer).unwrap().unacked.len() == CONSUMERS);
     });
 }
 

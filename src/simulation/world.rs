@@ -27,8 +27,8 @@ use crate::shard::{Shard, inspect};
 use crate::store::FakeDisk;
 use crate::time::Time;
 
-/// More turns than any run has work for.
-const TURNS_MAX: usize = 200_000;
+/// More turns than any run has work for. The credit of 800 consumers, over a link with the smallest buffers, takes over 200,000.
+const TURNS_MAX: usize = 1_000_000;
 
 /// A proxy waits 30 s for a leader, by its own clock.
 const OUTAGE_TIME: Duration = Duration::from_secs(28);
