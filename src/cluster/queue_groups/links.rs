@@ -49,14 +49,6 @@ fn size_of_message(message: &Message) -> usize {
     size_of::<(QueueId, Message)>() + message.payload_len()
 }
 
-fn drop_message(queue: QueueId, message: &Message, groups: &mut QueueGroups) {
-    if let Message::Raft(message, _) = message
-        && message.kind == MessageKind::Append
-    {
-        groups.on_unreachable(queue, message.to);
-    }
-}
-
 impl GroupLinks {
     #[inline]
     pub fn has_work(&self) -> bool {
@@ -95,7 +87,7 @@ impl GroupLinks {
         let Envelope { queue, node, reactor, message } = envelope;
         let peer = view.peer(node).filter(|peer| peer.state != PeerState::Down);
         let Some((peer, reactors)) = peer.and_then(|peer| Some((peer, peer.reactors?))) else {
-            return drop_message(queue, &message, groups);
+            return groups.on_dropped(queue, &message);
         };
         // Any reactor passes it on. The node may also have restarted with fewer.
         let reactor = reactor.unwrap_or(own) % reactors;
@@ -125,7 +117,7 @@ impl GroupLinks {
         // Parts of snapshots are few, and small messages go on when entries no longer do.
         let limit = if urgency == ENTRIES { WAITING_BYTES_MAX / 2 } else { WAITING_BYTES_MAX };
         if outbound.link.is_none() || outbound.waiting_bytes >= limit {
-            return drop_message(queue, &message, groups);
+            return groups.on_dropped(queue, &message);
         }
         outbound.waiting_bytes += size_of_message(&message);
         outbound.waiting[urgency].push_back((queue, message));
@@ -153,7 +145,7 @@ impl GroupLinks {
         // Freeing them takes a moment, but happens only when a link ends.
         let waiting = std::mem::take(&mut outbound.waiting);
         let had_snapshot = !waiting[SNAPSHOTS].is_empty();
-        waiting[ENTRIES].iter().for_each(|(queue, message)| drop_message(*queue, message, groups));
+        waiting[ENTRIES].iter().for_each(|(queue, message)| groups.on_dropped(*queue, message));
         if outbound.has_opened || had_snapshot {
             groups.on_link_lost(outbound.node);
         }

@@ -38,10 +38,11 @@ pub use self::message::fuzz;
 pub use self::report::{GroupReport, Leader, MemberReport};
 pub use self::shared::Output;
 use self::shared::{Condition, Own, Shared};
+use super::raft::MessageKind;
 use super::{View, Violation};
 use crate::catalog::Replication;
 use crate::collections::Timers;
-use crate::ids::{MemberId, NodeNumber, QueueId, QueueKey};
+use crate::ids::{NodeNumber, QueueId, QueueKey};
 use crate::stalls::StallSink;
 use crate::store::groups::{Answer, Paging, RecoveredGroups, RecoveredMember, Request};
 use crate::time::Time;
@@ -427,8 +428,18 @@ impl QueueGroups {
         self.shared.outbox = outbox;
     }
 
-    fn on_unreachable(&mut self, queue: QueueId, member: MemberId) {
-        self.slots.get_mut(&queue).into_iter().for_each(|slot| slot.group.on_unreachable(member));
+    /// A message was dropped before it left this node.
+    fn on_dropped(&mut self, queue: QueueId, message: &Message) {
+        match message {
+            Message::Raft(message, _) if message.kind == MessageKind::Append => {
+                self.slots.get_mut(&queue).into_iter().for_each(|slot| slot.group.on_unreachable(message.to));
+            }
+            // The transfer would otherwise wait for an answer until it times out.
+            Message::SnapshotPart(part) => {
+                self.slots.get_mut(&queue).into_iter().for_each(|slot| slot.group.on_part_dropped(part.snapshot));
+            }
+            _ => {}
+        }
     }
 
     fn on_link_lost(&mut self, node: NodeNumber) {

@@ -29,6 +29,7 @@ pub struct Transfer {
     lowest_index: u64,
     parts_sent: u64,
     has_sent_all: bool,
+    has_lost_part: bool,
     idle_ticks: u8,
 }
 
@@ -65,6 +66,7 @@ impl Group {
                 lowest_index,
                 parts_sent: 0,
                 has_sent_all: false,
+                has_lost_part: false,
                 idle_ticks: 0,
             };
             self.leadership().transfers.push(transfer);
@@ -93,7 +95,7 @@ impl Group {
 
     pub(super) fn tick_transfers(&mut self, shared: &mut Shared) {
         self.leadership().transfers.iter_mut().for_each(|transfer| transfer.idle_ticks += 1);
-        self.end_transfers(|transfer, _| transfer.idle_ticks >= IDLE_TICKS_MAX, shared);
+        self.end_transfers(|transfer, _| transfer.has_lost_part || transfer.idle_ticks >= IDLE_TICKS_MAX, shared);
     }
 
     fn transfer(&mut self, snapshot: u64) -> Option<&mut Transfer> {
@@ -107,6 +109,11 @@ impl Group {
         let end = end.map(|end| (end.position, Roster::decode(&end.members).expect("it was checked as it came")));
         let part = SnapshotPart { to, term: self.raft.term(), snapshot, number, offset: self.offset, bytes, end };
         self.send(node, Message::SnapshotPart(Box::new(part)), shared);
+    }
+
+    /// The transfer ends at the next tick. If it began anew at once, it might find no link again and again.
+    pub fn on_part_dropped(&mut self, snapshot: u64) {
+        self.transfer(snapshot).into_iter().for_each(|transfer| transfer.has_lost_part = true);
     }
 
     /// Returns whether that snapshot was being sent.

@@ -289,3 +289,14 @@ fn nothing_confirmed_is_lost_through_any_faults_and_the_groups_come_to_rest() {
     });
     assert!(seeds::is_tracing() || leaderships.min(snapshots) > 0);
 }
+
+#[test]
+fn a_snapshot_whose_first_part_finds_no_link_is_soon_sent_again() {
+    let mut world = World::new(0, 4, 3, 1);
+    world.run(millis(100), false);
+    world.parts_to_drop = 1;
+    world.change_rows(|row| row.wanted = (0..4).map(number).collect());
+    world.run(millis(2000), false);
+    assert_eq!(world.parts_to_drop, 0);
+    assert!(world.has_wanted_members());
+}

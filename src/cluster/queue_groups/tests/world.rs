@@ -66,6 +66,8 @@ pub struct World {
     /// One message in this many is lost, and one step in that many carries nothing on a link or syncs nothing.
     pub loss: Option<usize>,
     pub delay: Option<usize>,
+    /// So many parts of snapshots will find no link.
+    pub parts_to_drop: usize,
     wires: BTreeMap<(usize, usize), Wire>,
     last_number: u64,
     pub confirmed: BTreeMap<QueueId, Vec<u64>>,
@@ -108,6 +110,7 @@ impl World {
             cuts: BTreeSet::new(),
             loss: None,
             delay: None,
+            parts_to_drop: 0,
             wires: BTreeMap::new(),
             last_number: 100,
             confirmed: BTreeMap::new(),
@@ -257,6 +260,11 @@ impl World {
             }
         }
         for Envelope { queue, node: to, message, .. } in self.groups(node).take_outbox() {
+            if self.parts_to_drop > 0 && matches!(message, Message::SnapshotPart(_)) {
+                self.parts_to_drop -= 1;
+                self.groups(node).on_dropped(queue, &message);
+                continue;
+            }
             let (to, mut bytes) = (usize::from(to.0.get()) - 1, Vec::new());
             message.encode(queue, &mut bytes);
             self.messages += 1;
