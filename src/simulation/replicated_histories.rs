@@ -212,3 +212,31 @@ fn a_drained_node_goes_on_leading_while_no_other_reaches_a_majority() {
         world.finish_cluster();
     });
 }
+
+/// The new leader must delete the queue, since the old one may have. It cannot, for the definitions have no leader.
+#[test]
+fn a_deletion_that_a_new_leader_cannot_finish_does_not_hold_up_its_stop() {
+    run(|seed| {
+        // Either of the other two may be elected.
+        for stopping in 0..2 {
+            let mut world = blank_nodes(seed);
+            world.form_with(mirror_all);
+            let home = world.leader().expect("a cluster has formed");
+            let others = [1, 2].map(|offset| (home + offset) % 3);
+            let (deleter, consumers) = (world.open(home), others.map(|node| world.open(node)));
+            world.send_declare(deleter, "w");
+            assert_eq!(world.answer(deleter), Ok(()));
+            world.wait_for_groups();
+            for [from, to] in [[home, others[0]], [home, others[1]], others, [others[1], others[0]]] {
+                world.on_links(LinkKind::Catalog, [from, to], |wire| wire.stall(0));
+            }
+            world.send_delete_if_empty(deleter, "w");
+            world.pass(100);
+            world.kill(home);
+            consumers.into_iter().for_each(|session| world.send_consume(session, "w"));
+            world.pass(1000);
+            assert!(world.clients.iter().any(|client| client.is_waiting()));
+            world.stop_nodes(Nodes::only(others[stopping]));
+        }
+    });
+}

@@ -517,6 +517,10 @@ impl Recorder {
         true
     }
 
+    pub fn will_retry_deletion(&self) -> bool {
+        matches!(self.deletion.as_deref(), Some(Deletion::RetryAt(_)))
+    }
+
     /// Whether the deletion is to be submitted now. [`Recorder::take_deletion_reply`] must then follow.
     pub fn is_deletion_due(&self, now: Time) -> bool {
         match self.deletion.as_deref() {

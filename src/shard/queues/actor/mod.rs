@@ -176,10 +176,14 @@ impl QueueActor {
     }
 
     #[inline(never)]
-    pub(super) fn handle_rare(&mut self, command: QueueCommand, cx: &mut Context<'_>) {
+    pub(super) fn handle_rare(&mut self, mut command: QueueCommand, cx: &mut Context<'_>) {
         if let Some(recorder) = &mut self.info.recorder {
             if matches!(command, QueueCommand::AbortDelete) && !recorder.reopen(cx.shard.now) {
-                return self.run(cx);
+                if !recorder.will_retry_deletion() {
+                    return self.run(cx);
+                }
+                // Requests must not wait for that: the retries may go on for long, and there are none during a stop.
+                command = QueueCommand::DeleteInDoubt;
             }
         } else if let (Admission::NotRunning, QueueCommand::Request(reply_to, _)) = (cx.services.admission, &command) {
             let reason = format!("{} is on a node that has not joined its cluster yet", self.info.definition);
