@@ -116,8 +116,11 @@ impl<'a> Judge<'a> {
                 && [Fault::Crash, Fault::Disk]
                     .into_iter()
                     .any(|kind| self.faults.hit(kind, Nodes::only(0), &since(*asked)));
+            // A leader that is cut off answers until it finds out that it has been replaced.
+            let may_be_old = self.stream.is_replicated && self.faults.was_unsteady(&(*asked..=*answered));
             assert!(
-                count >= due.start() && (may_have_shrunk || *count <= (self.stream.log.len() as u64).min(*due.end())),
+                (may_be_old || count >= due.start())
+                    && (may_have_shrunk || *count <= (self.stream.log.len() as u64).min(*due.end())),
                 "{name} counts {count}, not {due:?}"
             );
         }
