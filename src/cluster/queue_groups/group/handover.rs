@@ -13,9 +13,6 @@ const STEP_TICKS: u8 = 4;
 /// How many ticks a request waits for its successor to be fit.
 const REQUEST_TICKS: u8 = 20;
 const RETRY: Duration = Duration::from_secs(2);
-/// How long a leader serves if it is elected again because its successor found no majority. It may be the only member
-/// that reaches one, and each try stops the queue for two elections.
-pub const RETRY_AFTER_ELECTION: Duration = Duration::from_secs(10);
 /// Trouble that may follow the lead from node to node moves it no more often than this.
 const LOAD_INTERVAL: Duration = Duration::from_secs(60);
 const CUT_INTERVAL: Duration = Duration::from_secs(5);

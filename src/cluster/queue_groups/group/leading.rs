@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::handover::RETRY_AFTER_ELECTION;
 use super::members::Changes;
 use super::snapshot_sender::Transfer;
 use super::{Group, SILENT_TICKS_MAX};
@@ -27,6 +26,9 @@ const OVERLAPPING_LEADERS_MAX: usize = 4;
 const TICKS_WITHOUT_MAJORITY: u8 = 3;
 /// A leader sleeps after this many ticks with nothing to do.
 const QUIET_TICKS: u8 = 2;
+/// How long a leader serves if it is elected again because its successor found no majority. It may be the only member
+/// that reaches one, and each try stops the queue for two elections.
+const HANDOVER_RETRY_AFTER_ELECTION: Duration = Duration::from_secs(10);
 
 /// What has become of the leader's queue. A *lead* is the number under which the store pages for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -161,7 +163,7 @@ impl Group {
             ticks_without_majority: 0,
             quiet_ticks: 0,
             needs_heartbeat: false,
-            failed_handover: self.handed_to.take().map(|to| (to, shared.now + RETRY_AFTER_ELECTION)),
+            failed_handover: self.handed_to.take().map(|to| (to, shared.now + HANDOVER_RETRY_AFTER_ELECTION)),
             changes: Changes::default(),
             transfers: Vec::new(),
             is_awaiting_transfer: false,
