@@ -52,9 +52,10 @@ fn every_other_persistent(n: u32) -> BasicProperties {
 
 async fn backlog_larger_than_the_memory_limit_keeps_its_order(layout: Layout) {
     const SIZE: usize = 64_000;
-    const COUNT: u32 = 1500;
+    const COUNT: u32 = 2500;
     let mut broker = Broker::start(layout).await;
-    broker.configure("memory_limit = '64MB'");
+    // The limit counts the broker's code, which is about 50 MB in a debug build.
+    broker.configure("memory_limit = '120MB'");
     let client = broker.restart(Stop::Clean, layout).await;
     client.durable_queue("deep", &[]).await;
     for start in (0..COUNT).step_by(100) {
