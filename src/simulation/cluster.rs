@@ -342,8 +342,8 @@ impl World {
     pub fn endure(&mut self) {
         self.nodes.iter_mut().for_each(Node::end_local_faults);
         self.clients.iter_mut().for_each(|client| client.is_stalled = false);
-        // A run's windows may hold only a few messages, so one publish to 200 queues can take 70 round trips.
-        if self.context.topology.fanout.len() > 100 {
+        // A run's windows may hold less than one message, so a publish can wait for each of its queues in turn.
+        if self.context.topology.fanout.len() > super::topology::VARIED_QUEUES_MAX {
             self.draw_delay();
         }
         let (began, awake) = (self.context.now, self.nodes_that(|node| node.pause.is_none()));
