@@ -41,6 +41,10 @@ pub fn searches_given_up(shard: &Shard) -> usize {
     shard.sessions.iter().map(|sessions| sessions.proxies.searches_given_up()).sum()
 }
 
+pub fn results_received(shard: &Shard) -> usize {
+    shard.sessions.iter().map(|sessions| sessions.proxies.results_received()).sum()
+}
+
 pub fn is_searching_for_leader(shard: &Shard) -> bool {
     shard.sessions.iter().any(|sessions| sessions.proxies.is_searching())
 }

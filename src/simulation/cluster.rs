@@ -338,22 +338,24 @@ impl World {
     }
 
     /// Leaves the network and the nodes as they are, and checks that nobody waits for longer than is stated. Alarms and
-    /// disks are put right, since a publisher rightly waits for those, and so is a slow network under a wide fan-out.
+    /// disks are put right, since a publisher rightly waits for those.
     pub fn endure(&mut self) {
         self.nodes.iter_mut().for_each(Node::end_local_faults);
         self.clients.iter_mut().for_each(|client| client.is_stalled = false);
-        // A run's windows may hold less than one message, so a publish can wait for each of its queues in turn.
-        if self.context.topology.fanout.len() > super::topology::VARIED_QUEUES_MAX {
-            self.draw_delay();
-        }
         let (began, awake) = (self.context.now, self.nodes_that(|node| node.pause.is_none()));
-        let given_up = |node: &Node| node.shards().map(inspect::searches_given_up).sum::<usize>();
-        let mut progress: Vec<_> = self.nodes.iter().map(|node| (given_up(node), began)).collect();
+        // A run's windows may hold less than one message. A fan-out or a commit then waits for each of its copies in turn,
+        // which adds up on a slow network.
+        let is_slow = self.network.borrow().delay_max >= Duration::from_millis(100);
+        let steps = |node: &Node| {
+            let results = node.shards().filter(|_| is_slow).map(inspect::results_received);
+            node.shards().map(inspect::searches_given_up).chain(results).sum::<usize>()
+        };
+        let mut progress: Vec<_> = self.nodes.iter().map(|node| (steps(node), began)).collect();
         self.run_until(ANSWER_TIME_MAX * 3, Clients::Acknowledge, |world| {
             let now = world.context.now;
             // A client hears nothing when publishes without confirms are given up, and what was behind them waits anew.
             for (node, (count, at)) in world.nodes.iter().zip(&mut progress) {
-                if std::mem::replace(count, given_up(node)) < *count {
+                if std::mem::replace(count, steps(node)) < *count {
                     *at = now;
                 }
             }

@@ -315,6 +315,10 @@ impl Proxies {
         self.services.searches_given_up
     }
 
+    pub fn results_received(&self) -> usize {
+        self.services.results_received
+    }
+
     pub fn check_at_rest(&self) {
         self.actors.iter().for_each(|(_, actor)| actor.check_at_rest());
         self.services.check_at_rest(self.actors.iter().map(|(_, actor)| actor.counted_for_peer()).sum());

@@ -75,6 +75,8 @@ pub struct ProxyServices {
     pub last_sequence: u64,
     #[cfg(test)]
     pub searches_given_up: usize,
+    #[cfg(test)]
+    pub results_received: usize,
 }
 
 /// All that a proxy's actor works with, beside its own state.

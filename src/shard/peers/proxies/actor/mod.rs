@@ -294,6 +294,10 @@ impl ProxyActor {
             }
             (GatewayFrame::Results(ranges), _) => {
                 ranges.iter().try_for_each(|it| proxy.on_results(*it, effects))?;
+                #[cfg(test)]
+                {
+                    cx.services.results_received += 1;
+                }
                 if self.is_following() {
                     self.after_results(&ranges, cx);
                 }
